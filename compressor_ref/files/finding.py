@@ -1,0 +1,153 @@
+"""Which golden a result file belongs to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..golden import Golden, golden_for, load
+from ..inputs import users_calls
+from ..members import Member, as_member, by_name
+from ..names import GOLDENS, RESULTS, call_prefix
+from ..reference.api import float_dtype
+from ..reference.arrays import widen
+from ..verdict.expect import precision
+from ..verdict.results import accepted_shapes, holds_inputs, readings, results_by_call
+from .golden_file import input_hash, input_tensors, read_meta
+from .reading import MANIFEST, open_tensors
+
+
+@dataclass(frozen=True)
+class Goldens:
+    named: Golden | None  # by --golden or --case
+    dtype: str | None
+
+    @cached_property
+    def _shelf(self) -> "Shelf":
+        return Shelf(Path(GOLDENS))
+
+    def for_result(self, path: Path, tensors: Mapping[str, Any]) -> Golden:
+        """The named golden; else that of the result's own inputs; else the one on the shelf that fits."""
+        names, own_inputs = {name for _, name in by_name(tensors)}, holds_inputs(tensors)
+        if names.isdisjoint(RESULTS if own_inputs else (*RESULTS, "state_cache")):
+            is_golden = any("expected." in str(key) for key in tensors)
+            raise InputError(
+                f"nothing to check: {path} {'is a golden, not a result; it ' * is_golden}holds no output such as cmp_kv"
+            )
+        if own_inputs and not self.named:
+            return golden_of_own_inputs(path, tensors, self.dtype)
+        golden = self.named or load(self._shelf.find(path, tensors))
+        if self.dtype and float_dtype(self.dtype).name != golden.dtype:
+            raise InputError(f"--dtype is {self.dtype}, but {golden.label} is a {golden.dtype} golden")
+        if own_inputs:
+            _refuse_other_inputs(path, tensors, golden)
+        return golden
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    path: Path
+    meta: dict[str, Any]
+    members: dict[str, Member]
+
+    def fits(self, tensors: Mapping[str, Any]) -> bool:
+        """Whether the results have this golden's shapes."""
+        calls, io = self.meta["calls"], float_dtype(self.meta["dtype"])
+        try:
+            results = results_by_call(tensors, calls)
+        except InputError:
+            return False
+        fitted = []
+        for index, members in enumerate(results):
+            prefix = call_prefix(index, calls)
+            if f"{prefix}valid_rows" not in self.members:
+                return False
+            valid_rows = self.members[f"{prefix}valid_rows"].read()
+            for name, member in members.items():
+                if expected := self.members.get(f"{prefix}expected.{name}"):
+                    shapes = accepted_shapes(name, expected.shape, valid_rows)
+                    fitted.append(bool(readings(member, shapes, precision(name, io))))
+        return bool(fitted) and all(fitted)
+
+    def name_length_in(self, result: Path) -> int:
+        """How much of the result's file name is this golden's name."""
+        names = (self.meta["case"], self.path.stem if self.path.is_file() else self.path.name)
+        return max((len(name) for name in names if name.lower() in result.resolve().name.lower()), default=0)
+
+
+class Shelf:
+    """The goldens in a folder, known by their headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.candidates: list[Candidate] = []
+        self.unreadable: dict[Path, InputError] = {}
+        for path in sorted(folder.glob("[!.]*")):
+            if path.suffix in (".npz", ".safetensors") or (path / MANIFEST).exists():
+                try:
+                    members = open_tensors(path)
+                    if any(key.endswith("expected.cmp_kv") for key in members):
+                        self.candidates.append(Candidate(path, read_meta(path, members), members))
+                except InputError as error:
+                    self.unreadable[path] = error
+
+    def find(self, result: Path, tensors: Mapping[str, Any]) -> Path:
+        """The golden whose shapes fit. Where several do, or none, the one named in the result's file name."""
+        fitting = [each for each in self.candidates if each.fits(tensors)]
+        # One golden in several formats is still one golden.
+        distinct = len({each.meta["inputs_sha256"] for each in fitting})
+        longest = max((each.name_length_in(result) for each in self.candidates), default=0)
+        for path, error in self.unreadable.items():
+            # It may be the very golden that was meant, unless the result names another.
+            if not longest or (path.stem.lower() in result.name.lower() and len(path.stem) > longest):
+                raise InputError(f"{error}; make it again, remove it, or name the golden with --golden")
+        named = [each for each in self.candidates if longest and each.name_length_in(result) == longest]
+        for chosen in ([each for each in fitting if each in named], named, fitting if distinct == 1 else []):
+            if len({each.meta["inputs_sha256"] for each in chosen}) == 1:
+                return chosen[0].path
+        listed = ", ".join(str(each.path) for each in (fitting or self.candidates)[:12])
+        listed += ", ..." * (len(fitting or self.candidates) > 12)
+        if fitting:
+            problem = f"{len(fitting)} goldens fit {result}: {listed}"
+        elif self.candidates:
+            problem = f"no golden has the shapes of {result} ({_shapes(tensors)}); tried {listed}"
+        else:
+            problem = f"{result} holds no inputs, and there is no golden in ./{self.folder}"
+        raise InputError(f"{problem}; choose with --golden PATH or --case NAME")
+
+
+def _shapes(tensors: Mapping[str, Any]) -> str:
+    shapes = {key: as_member(value).shape for key, value in tensors.items() if value is not None}
+    return ", ".join(f"{key} {list(shape)}" for key, shape in list(shapes.items())[: len(RESULTS)])
+
+
+def golden_of_own_inputs(path: Path, tensors: Mapping[str, Any], dtype: str | None) -> Golden:
+    """The golden of the inputs in a file. If they came from a golden, its `meta` tells the dtype and the name."""
+    try:
+        meta = read_meta(path, tensors)
+    except InputError:
+        meta = {}
+    golden = golden_for(tensors, dtype or meta.get("dtype"), name=path.resolve().stem)
+    if meta and meta.get("inputs_sha256") == input_hash(input_tensors(golden.calls)):
+        return replace(golden, name=meta["case"])
+    return golden
+
+
+def _refuse_other_inputs(path: Path, tensors: Mapping[str, Any], golden: Golden) -> None:
+    """A result that holds inputs cannot be judged by a golden of different ones."""
+    _, calls = users_calls(tensors, golden.dtype)
+    for own, theirs in zip(calls, golden.calls, strict=False):
+        for name in ("x", "wkv", "wgate", "kv_proj", "score_proj", "ape", "d_cmp_kv"):
+            if own.get(name) is not None and not _same(own[name], theirs.get(name)):
+                raise InputError(
+                    f"{path} holds its own {name}, which differs from that of {golden.label}; "
+                    "leave out --golden and --case to judge it on its own inputs"
+                )
+
+
+def _same(own: Any, theirs: Any) -> bool:
+    return theirs is not None and np.array_equal(widen(own).ravel(), widen(theirs).ravel(), equal_nan=True)

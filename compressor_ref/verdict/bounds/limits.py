@@ -1,0 +1,90 @@
+"""The two kinds of limit on an output's excess: its error beyond the half ulp that the final cast may cost.
+
+Outputs are seen as [rows, columns]. A ratio above 1 is out of bounds, and NaN says that there is no bound.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import sqrt
+
+import numpy as np
+
+from ...reference.arrays import FLOAT32, Array, Rows
+
+
+@dataclass(frozen=True)
+class ElementLimit:
+    bound: Array  # one for each element; or a single one, which is 0 where the values are exact
+
+    def typical(self, rows: Rows) -> Array:
+        return self.bound[rows] if self.bound.ndim else self.bound
+
+    def largest(self) -> float:
+        return float(self.bound.max(initial=0))
+
+    def admits(self, rows: Rows, excess: Array) -> bool:
+        return bool((excess <= self.typical(rows)).all())
+
+    def ratio(self, rows: Rows, excess: Array) -> Array:
+        return _over(excess, self.typical(rows))
+
+
+@dataclass(frozen=True)
+class ProductLimit:
+    """For a product G·B, where a kernel's row G_i may be off by a vector of norm `slack[i]`.
+
+    With z_ij the excess beyond the sums' own error, over ‖B_j‖, a row needs max z_ij ≤ slack and ‖z_i‖ ≤ σ·slack.
+    """
+
+    slack: Array  # [rows]; 0 where the row must be exactly zero
+    summation: Array  # [rows]: the error of the sums, for each unit of ‖B_j‖
+    column_norms: Array  # [columns]: ‖B_j‖
+    sigma: Array  # the spectral norm of B with unit columns
+    flush: Array  # what flushing subnormals can cost
+
+    def of_rows(self, rows: slice) -> "ProductLimit":
+        return replace(self, slack=self.slack[rows], summation=self.summation[rows])
+
+    @cached_property
+    def _per_unit(self) -> Array:
+        return (1 / self.column_norms).astype(FLOAT32)
+
+    @property
+    def _share(self) -> float:
+        """The part of its slack that a row may use up in all columns at once."""
+        return float(self.sigma) / sqrt(max(1, len(self.column_norms)))
+
+    def typical(self, rows: Rows) -> Array:
+        by_row = self.slack[rows] * self._share + self.summation[rows]
+        return np.outer(by_row, self.column_norms) + self.flush * (self.slack[rows, None] != 0)
+
+    def largest(self) -> float:
+        by_row = self.slack * self._share + self.summation
+        return float(by_row.max(initial=0) * self.column_norms.max(initial=0) + self.flush)
+
+    def admits(self, rows: Rows, excess: Array) -> bool:
+        """Quick, and stricter than `ratio`: it allows nothing for the sums."""
+        slack, z = self.slack[rows], np.maximum(excess, 0)
+        z *= self._per_unit
+        largest = z.max(axis=1, initial=0)
+        measurable = (largest == 0) | (slack > 1e-15)  # the squares must not underflow
+        return bool((measurable & (largest <= slack) & (_norms(z) <= self.sigma * slack)).all())
+
+    def ratio(self, rows: Rows, excess: Array) -> Array:
+        slack = self.slack[rows, None]
+        z = (excess - self.flush * (slack != 0)) / self.column_norms - self.summation[rows, None]
+        z = _over(np.where(slack == 0, excess, z), slack)
+        # A row that is too far as a whole is blamed on the elements that take more than their share.
+        whole = _norms(np.where(np.isfinite(z), z, 0))[:, None] / self.sigma
+        return np.where(z > self._share, np.maximum(z, whole), z)
+
+
+Limit = ElementLimit | ProductLimit
+
+
+def _over(excess: Array, bound: Array) -> Array:
+    return np.where(np.isfinite(bound), np.where(excess <= 0, 0, excess / bound), np.nan)
+
+
+def _norms(rows: Array) -> Array:
+    return np.sqrt(rows[:, None, :] @ rows[:, :, None]).ravel()
