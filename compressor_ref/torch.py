@@ -39,7 +39,7 @@ def compressor(
     batch = {name: None if each is None else to_numpy(each).copy() for name, each in indices.items()}
     paging = {"state_block_table": _array(state_block_table), "cache_mode": cache_mode}
     options = batch | {"cmp_ratio": cmp_ratio, "coff": coff}
-    return _Compressor.apply(x, wkv, wgate, ape, state_cache, options, paging)
+    return _Compressor.apply(x, wkv, wgate, ape, state_cache, options, paging)  # type: ignore[no-untyped-call]
 
 
 def _array(tensor: torch.Tensor | None) -> Any:
@@ -59,7 +59,7 @@ class _Compressor(torch.autograd.Function):
         paging: dict[str, Any],
     ) -> torch.Tensor:
         cache, training = _array(state_cache), any(ctx.needs_input_grad)
-        options_of_call = options | paging | {"grad_enabled": training, "inplace": True}
+        options_of_call: dict[str, Any] = options | paging | {"grad_enabled": training, "inplace": True}
         out = api.compressor(_array(x), _array(wkv), _array(wgate), cache, _array(ape), **options_of_call)
         if state_cache is not None and state_cache.device.type != "cpu":  # on the CPU they share their memory
             state_cache.copy_(from_numpy(cache))

@@ -149,6 +149,8 @@ def compressor_rope(
     dtype: Any = None,
 ) -> Outputs:
     """`compressor` or `compressor_projected`, then RMSNorm and RoPE, with one rounding at the end."""
+    if norm_weight is None:
+        raise InputError("norm_weight is missing, but must be a NumPy array")
     if x is not None and kv_proj is not None:
         raise InputError("x and kv_proj are both given, but the operator starts from one of them")
     return _forward(locals())
