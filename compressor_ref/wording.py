@@ -17,7 +17,7 @@ def in_brief(numbers: Iterable[int], most: int = 5) -> str:
     ('1, 3..5, 9', '0, 2, ...')
     """
     stretches: list[range] = []
-    for number in numbers:
+    for number in map(int, numbers):
         if stretches and stretches[-1].stop == number:
             stretches[-1] = range(stretches[-1].start, number + 1)
         elif len(stretches) == most:

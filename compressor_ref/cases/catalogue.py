@@ -173,7 +173,7 @@ _EDGES = [
     _entry("one_row_pages", "addressing", "Pages of one row, all allocated.",
            lengths=[7, 10], start_pos=[9, 0], block_size=1, pages="all"),
     _entry("far_positions", "addressing", "Positions on both sides of 2^20.", "position_wraps",
-           lengths=[12, 5], start_pos=[2**20 - 6, 2**20 + 3], block_size=128),
+           lengths=[12, 5], start_pos=[2**20 - 6, 2**20 + 3], block_size=128, spare_tokens=3),
     _entry("strided_cache", "addressing", "Pages lie further apart than their size.", "stride_ignored",
            lengths=[9, 6], start_pos=[6, 0], cache_gap=1536),
     _entry("page_past_4gib", "addressing", "Pages 512 MiB apart, so that a used one lies past 4 GiB.",
@@ -263,21 +263,12 @@ _BOUNDARIES = [
 ]
 # fmt: on
 
+# Chosen from the table of `compressor-ref faults`, to catch the most.
 SMOKE = frozenset(
-    {
-        "th_bf16_coff2_linear_grad",
-        "bsh_fp16_coff2_ring_grad",
-        "idle_many",
-        "ring_smallest",
-        "unallocated_pages",
-        "page_past_4gib",
-        "far_positions",
-        "d512_r24",
-        "ratio_3",
-        "large_scores",
-        "normal_fp16",
-        "h7168_short",
-    }
+    words(
+        "bsh_bf16_coff2_linear_grad th_fp16_coff2_ring_grad c128a_decode_h7168 idle_many idle_batch ring_smallest "
+        "unallocated_pages far_positions page_past_4gib ratio_3 large_scores normal_fp16"
+    )
 )
 CATALOGUE = {
     entry.name: replace(entry, tags=("smoke", *entry.tags)) if entry.name in SMOKE else entry

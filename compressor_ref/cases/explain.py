@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..errors import InputError
+from ..reference.arrays import Array
 from ..reference.cache import Paging, Slots
 from ..reference.walk import Span, Walk
 from ..wording import counted, first_to_last, in_brief
@@ -70,7 +71,7 @@ class _Call:
             yield f"padding rows: {in_brief(padding)}"
 
     def _sequence(self, span: Span) -> Iterator[str]:
-        sent = f"positions {first_to_last(span.positions)}" if span.positions else "no token used"
+        sent = _some("position", span.positions) if span.positions else "no token used"
         yield f"sequence {span.sequence}: {sent}, {counted(len(span.groups), 'finished group')}"
         yield from _abridged(
             span.groups, 3, lambda group: self._row(span, group), "  ... {} more rows; see them with --row"
@@ -95,7 +96,11 @@ class _Call:
                 offset = span.first_token * walk.packed - span.positions.start
                 tokens = first_to_last(range(new.start + offset, new.stop + offset))
                 batch = "" if walk.packed else f"{span.sequence}, "
-                yield f"{lead} positions {first_to_last(new)} from {self.tokens}[{batch}{tokens}]"
+                yield f"{lead} {_some('position', new)} from {self.tokens}[{batch}{tokens}]"
+
+
+def _some(noun: str, consecutive: range | Array) -> str:
+    return f"{noun}{'s' * (len(consecutive) > 1)} {first_to_last(range(consecutive[0], consecutive[-1] + 1))}"
 
 
 def _pages(slots: Slots, lead: str, preposition: str, most: int) -> Iterator[str]:
@@ -103,7 +108,7 @@ def _pages(slots: Slots, lead: str, preposition: str, most: int) -> Iterator[str
 
     def line(stretch: tuple[int, int]) -> Iterator[str]:
         _, position, page, row = slots.where(slice(*stretch))
-        yield f"{lead} positions {in_brief(position)} {preposition} page {page[0]}, rows {in_brief(row)}"
+        yield f"{lead} {_some('position', position)} {preposition} page {page[0]}, {_some('row', row)}"
 
     cuts = np.flatnonzero((np.diff(slots.page) != 0) | (np.diff(slots.row) != 1)) + 1
     stretches = list(pairwise([0, *cuts.tolist(), len(slots.row)])) if len(slots.row) else []

@@ -11,12 +11,12 @@ import numpy as np
 from ..errors import InputError
 from ..golden import Golden, golden_for, load
 from ..inputs import users_calls
-from ..members import Member, as_member, by_name
+from ..members import Member, by_name
 from ..names import GOLDENS, RESULTS, call_prefix
 from ..reference.api import float_dtype
 from ..reference.arrays import widen
 from ..verdict.expect import precision
-from ..verdict.results import accepted_shapes, holds_inputs, readings, results_by_call
+from ..verdict.results import accepted_shapes, holds_inputs, readings, results_by_call, shape_problem
 from .golden_file import input_hash, input_tensors, read_meta
 from .reading import MANIFEST, open_tensors
 
@@ -54,24 +54,25 @@ class Candidate:
     meta: dict[str, Any]
     members: dict[str, Member]
 
-    def fits(self, tensors: Mapping[str, Any]) -> bool:
-        """Whether the results have this golden's shapes."""
+    def misfits(self, tensors: Mapping[str, Any]) -> list[str]:
+        """How the results differ from this golden's shapes; nothing if they fit."""
         calls, io = self.meta["calls"], float_dtype(self.meta["dtype"])
         try:
             results = results_by_call(tensors, calls)
-        except InputError:
-            return False
-        fitted = []
+        except InputError as error:
+            return [str(error)] * len(RESULTS)
+        shared, misfits = 0, []
         for index, members in enumerate(results):
             prefix = call_prefix(index, calls)
-            if f"{prefix}valid_rows" not in self.members:
-                return False
-            valid_rows = self.members[f"{prefix}valid_rows"].read()
+            valid_rows = self.members.get(f"{prefix}valid_rows")
             for name, member in members.items():
-                if expected := self.members.get(f"{prefix}expected.{name}"):
-                    shapes = accepted_shapes(name, expected.shape, valid_rows)
-                    fitted.append(bool(readings(member, shapes, precision(name, io))))
-        return bool(fitted) and all(fitted)
+                if valid_rows and (expected := self.members.get(f"{prefix}expected.{name}")):
+                    shared += 1
+                    shapes, wanted = accepted_shapes(name, expected.shape, valid_rows.read()), precision(name, io)
+                    if not readings(member, shapes, wanted):
+                        label = prefix + name + ".bin" * (member.dtype is None)
+                        misfits.append(f"{label} {shape_problem(member, shapes, wanted)}")
+        return misfits if shared else ["it has none of these outputs"] * len(RESULTS)
 
     def name_length_in(self, result: Path) -> int:
         """How much of the result's file name is this golden's name."""
@@ -97,7 +98,8 @@ class Shelf:
 
     def find(self, result: Path, tensors: Mapping[str, Any]) -> Path:
         """The golden whose shapes fit. Where several do, or none, the one named in the result's file name."""
-        fitting = [each for each in self.candidates if each.fits(tensors)]
+        misfits = {each: each.misfits(tensors) for each in self.candidates}
+        fitting = [each for each in self.candidates if not misfits[each]]
         # One golden in several formats is still one golden.
         distinct = len({each.meta["inputs_sha256"] for each in fitting})
         longest = max((each.name_length_in(result) for each in self.candidates), default=0)
@@ -109,20 +111,15 @@ class Shelf:
         for chosen in ([each for each in fitting if each in named], named, fitting if distinct == 1 else []):
             if len({each.meta["inputs_sha256"] for each in chosen}) == 1:
                 return chosen[0].path
-        listed = ", ".join(str(each.path) for each in (fitting or self.candidates)[:12])
-        listed += ", ..." * (len(fitting or self.candidates) > 12)
         if fitting:
-            problem = f"{len(fitting)} goldens fit {result}: {listed}"
+            listed = [str(each.path) for each in fitting[:12]] + ["..."] * (len(fitting) > 12)
+            problem = f"{len(fitting)} goldens fit {result}: {', '.join(listed)}"
         elif self.candidates:
-            problem = f"no golden has the shapes of {result} ({_shapes(tensors)}); tried {listed}"
+            nearest = min(self.candidates, key=lambda each: len(misfits[each]))
+            problem = f"no golden has the shapes of {result} (for {nearest.path}, {misfits[nearest][0]})"
         else:
             problem = f"{result} holds no inputs, and there is no golden in ./{self.folder}"
         raise InputError(f"{problem}; choose with --golden PATH or --case NAME")
-
-
-def _shapes(tensors: Mapping[str, Any]) -> str:
-    shapes = {key: as_member(value).shape for key, value in tensors.items() if value is not None}
-    return ", ".join(f"{key} {list(shape)}" for key, shape in list(shapes.items())[: len(RESULTS)])
 
 
 def golden_of_own_inputs(path: Path, tensors: Mapping[str, Any], dtype: str | None) -> Golden:

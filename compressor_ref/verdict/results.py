@@ -62,26 +62,30 @@ def readings(member: Member, shapes: list[tuple[int, ...]], wanted: DType) -> li
     ]
 
 
+def shape_problem(member: Member, shapes: list[tuple[int, ...]], wanted: DType) -> str:
+    if member.dtype is None:
+        size = prod(shapes[0]) * wanted.itemsize
+        fix = f"write all of it: fwrite(data, 1, {size}, file)"
+        return f"has {member.shape[0]} bytes, but {wanted} {list(shapes[0])} takes {size}; {fix}"
+    return (
+        f"has shape {list(member.shape)}, but must be {' or '.join(str(list(each)) for each in dict.fromkeys(shapes))}"
+    )
+
+
 def read_table(member: Member, name: str, call: Call, expected: Array, narrow: bool = False) -> Array:
     """The member as [rows, columns] of floats. `narrow` also accepts io where float32 is due."""
     wanted = precision(name, call.io)
     shapes = accepted_shapes(name, expected.shape, call.walk.valid_rows.reshape(call.walk.row_shape))
     options = readings(member, shapes, wanted)
+    if not options:
+        # Raw bytes of another size may be a right result saved wrongly, so they are no verdict on the kernel.
+        problem = shape_problem(member, shapes, wanted)
+        raise InputError(f"{name}.bin {problem}") if member.dtype is None else MismatchError(problem)
     if member.dtype is None:
-        if not options:
-            size = prod(expected.shape) * wanted.itemsize
-            raise InputError(
-                f"{name}.bin has {member.shape[0]} bytes, but {wanted} {list(expected.shape)} takes {size}; "
-                f"write all of it: fwrite(data, 1, {size}, file)"
-            )
         raw = member.read()
         tables = [as_table(name, raw.view(dtype).reshape(shape)) for shape, dtype in options]
         # Half the rows in float32 are as many bytes as all of them in io. Only one reading can be near the values.
         return min(tables, key=lambda table: _distance(table[:1], as_table(name, expected)[:1]))
-    if not options:
-        raise MismatchError(
-            f"has shape {list(member.shape)}, but must be {' or '.join(map(str, map(list, dict.fromkeys(shapes))))}"
-        )
     sixteen_bits = wanted != FLOAT32 or narrow
     as_bits = sixteen_bits and member.dtype in (np.uint16, np.int16)
     if not (as_bits or member.dtype in (FLOAT32, FLOAT64) or (sixteen_bits and member.dtype == call.io)):

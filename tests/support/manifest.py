@@ -1,0 +1,23 @@
+"""The hash of each case's inputs. Run this file to rewrite goldens/manifest.json after changing the catalogue."""
+
+import json
+from pathlib import Path
+
+from compressor_ref.cases.catalogue import CATALOGUE
+from compressor_ref.cases.data import make_inputs
+from compressor_ref.files.golden_file import input_hash, input_tensors
+from compressor_ref.inputs import check_calls
+from compressor_ref.reference.api import float_dtype
+
+MANIFEST = Path(__file__).parents[2] / "goldens" / "manifest.json"
+
+
+def hashes():
+    return {
+        name: input_hash(input_tensors(check_calls(make_inputs(entry.case), float_dtype(entry.case.dtype))[0]))
+        for name, entry in CATALOGUE.items()
+    }
+
+
+if __name__ == "__main__":
+    MANIFEST.write_text(json.dumps(hashes(), indent=1) + "\n")

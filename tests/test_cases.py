@@ -1,0 +1,181 @@
+"""Case fields, the catalogue, and `list` and `explain`."""
+
+import json
+import shlex
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from support.manifest import MANIFEST, hashes
+
+import compressor_ref as cr
+from compressor_ref.cases.catalogue import CATALOGUE, reproducer
+from compressor_ref.cases.fields import parse_settings
+from compressor_ref.testing import cases, edge_cases, serving_cases
+
+
+def test_the_inputs_match_the_manifest():
+    assert hashes() == json.loads(MANIFEST.read_text())
+
+
+def test_every_case_is_valid_and_fits_the_950():
+    for entry in CATALOGUE.values():
+        assert entry.case.changed({}) == entry.case and entry.case.runs_on("950"), entry.name
+        assert entry.tags and entry.purpose.endswith(".")
+
+
+def test_every_combination_is_there():
+    found = {(c.layout, c.dtype, c.coff, c.cache_mode, c.grad) for c in (CATALOGUE[name].case for name in cases())}
+    assert found == set(product(("TH", "BSH"), ("bfloat16", "float16"), (1, 2), (1, 2), (False, True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "cmp_kv", "valid"),
+    [
+        ("th_c4a_bf16", (8, 4096), (4, 512), 2),
+        ("th_c4a_fp16", (8, 4096), (4, 512), 2),
+        ("th_c4a_multi_batch", (16, 4096), (7, 512), 3),
+        ("bsh_c4a_bf16", (2, 4, 4096), (2, 1, 512), 2),
+        ("bsh_c4a_fp16", (2, 4, 4096), (2, 1, 512), 2),
+        ("bsh_empty_batch", (0, 4, 4096), (0, 1, 512), 0),
+        ("bsh_c4li_bf16", (2, 4, 2048), (2, 1, 128), 2),
+        ("bsh_c128a_bf16", (2, 8, 4096), (2, 1, 512), 0),
+        ("bsh_non_divisible", (1, 6, 2048), (1, 2, 128), 1),
+    ],
+)
+def test_canns_named_cases(name, x, cmp_kv, valid):
+    golden = cr.generate(name)
+    (expected,) = golden.expected
+    assert (golden.inputs["x"].shape, expected.values["cmp_kv"].shape) == (x, cmp_kv)
+    assert expected.call.walk.valid_rows.sum() == valid
+    assert golden.inputs["seqused"] is None and golden.inputs["start_pos"] is None
+
+
+def test_live_data_is_shuffled_and_never_on_page_0():
+    (expected,) = cr.generate("two_groups", lengths=[70, 50], start_pos=[0, 21]).expected
+    pages = list(dict.fromkeys(expected.call.stores.page))
+    assert len(expected.call.stores.page) == 120 and pages != sorted(pages)
+    assert expected.call.reads.page.all()
+
+
+def test_a_used_page_lies_past_4_gib_in_a_small_golden():
+    golden = cr.generate("page_past_4gib")
+    stride = golden.arguments(0, golden.cache)["state_cache_stride_dim0"]
+    assert golden.expected[0].call.stores.page.max() * stride * 4 >= 2**32 and golden.cache.nbytes < 2**20
+
+
+@pytest.mark.parametrize("name", cases(tags="serving"))
+def test_a_scenario_starts_at_0_and_ends_on_a_finished_group(name):
+    case, first, last = CATALOGUE[name].case, {}, {}
+    for step in case.steps:
+        for sequence, positions in zip(step.sequence_ids, step.positions, strict=True):
+            first.setdefault(sequence, positions.start)
+            last[sequence] = positions.stop
+    assert len(case.steps) > 1 and not any(first.values())
+    assert not any(end % case.cmp_ratio for end in last.values())
+
+
+@pytest.mark.parametrize("name", ["serve_continuous", "serve_continuous_ring"])
+def test_pages_are_reused_by_other_sequences(name):
+    golden, owners = cr.generate(name), {}
+    for inputs, expected in zip(golden.calls, golden.expected, strict=True):
+        for sequence, page in zip(expected.call.stores.sequence, expected.call.stores.page, strict=True):
+            owners.setdefault(page, set()).add(inputs["sequence_ids"][sequence])
+    assert max(map(len, owners.values())) > 1
+
+
+def test_a_shared_prefix_is_read_from_the_same_page_and_has_the_same_tokens():
+    inputs = cr.generate("serve_shared_prefix").inputs
+    assert len(set(inputs["call1.state_block_table"][:, 1])) == 1
+    np.testing.assert_array_equal(inputs["call0.x"][:16], inputs["call0.x"][32:])
+
+
+def test_values_as_people_type_them():
+    typed = {
+        "DTYPE": " FP16",
+        "layout": "bsh",
+        "lengths": "[5, 5]",
+        "start-pos": "1 2",
+        "seqused": "None",
+        "grad": "No",
+    }
+    clean = {"dtype": "float16", "layout": "BSH", "lengths": np.array([5, 5]), "start_pos": [1, 2], "grad": False}
+    assert cr.generate("TWO_GROUPS", **typed).name == cr.generate("two_groups", **clean).name != "two_groups"
+    assert cr.generate("two_groups", dtype="bf16").name == "two_groups"
+
+
+def test_inherited_values_become_absent_only_when_the_batch_changes():
+    assert cr.generate("idle_middle", lengths=[4, 4]).inputs["seqused"] is None
+    assert cr.generate("idle_middle", lengths=[5, 5, 5]).inputs["seqused"].tolist() == [4, 0, 4]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"hiden": 8}, "unknown field 'hiden'; did you mean 'hidden'"),
+        ({"dtype": "fp8"}, "unknown dtype"),
+        ({"hidden": "4k"}, "takes whole numbers"),
+        ({"hidden": 4.5}, "takes whole numbers"),
+        ({"coff": 3}, "takes 1 to 2"),
+        ({"lengths": [4, -1]}, "lengths has the value -1"),
+        ({"lengths": [4, 4], "start_pos": [1]}, "start_pos has 1 values, but lengths has 2"),
+        ({"seqused": [9]}, r"seqused\[0\] is 9"),
+        ({"layout": "BSH", "lengths": [4, 5]}, "BSH needs equal lengths"),
+        ({"cache_mode": 2, "block_size": 6}, "a ring needs at least"),
+        ({"exit": "rope", "grad": True}, "forward only"),
+        ({"calls": "0:4+4"}, "has only reached position 0"),
+        ({"calls": "0-4"}, "ID:START"),
+        ({"calls": "0:0+4/0:2+2", "cache_mode": 2}, "goes back"),
+        ({"lengths": [2**30]}, "GiB, over the limit of 16 GiB; raise it with --max-gib"),
+        ({"start_pos": [2**31 - 9], "pages": "all"}, "over the limit"),
+        ({"cmp_ratio": 2**31 - 1}, "over the limit"),
+    ],
+)
+def test_bad_fields(fields, message):
+    with pytest.raises(ValueError, match=message):
+        cr.generate("two_groups", **fields)
+
+
+@given(edge_cases() | edge_cases("a3") | serving_cases())
+def test_a_drawn_case_fits_the_device_and_its_reproducer_gives_it_back(case):
+    assert case.runs_on("950")
+    for name in ("drawn", "idle_middle-12345678", "serve_resume"):
+        words = shlex.split(reproducer(["gen"], name, case))
+        assert CATALOGUE[words[3]].case.changed(parse_settings(words[5::2])) == case
+
+
+@given(edge_cases("a3"))
+def test_the_a3_strategy_fits_an_a3(case):
+    assert case.runs_on("a3")
+
+
+def test_list(cli):
+    listed = json.loads(cli("list", "--json").stdout)
+    assert [each["name"] for each in listed] == list(CATALOGUE) and listed[0]["lengths"] == [4, 4]
+    for each in json.loads(cli("list", "--json", "--target", "A3").stdout):
+        assert each["cache_mode"] == 1 and not each["grad"] and not each["cache_gap"] and 128 % each["cmp_ratio"] == 0
+    assert len(cli("list", "--tag", "SMOKE").stdout.splitlines()) == 12
+    assert "did you mean 'smoke'" in cli("list", "--tag", "smok", status=2).stderr
+
+
+def test_explain(cli):
+    golden = cr.generate("two_groups", lengths=[7], start_pos=[6], block_size=4)
+    pages = golden.inputs["state_block_table"][0]
+    settings = ("--case", "two_groups", "--set", "lengths=7", "--set", "start_pos=6", "--set", "block_size=4")
+    lines = [" ".join(line.split()) for line in cli("explain", *settings).stdout.splitlines()]
+    assert lines[2:6] == [
+        "row 0: sequence 0, group 1",
+        f"columns 0..127 positions 0..3 from page {pages[0]}, rows 0..3",
+        f"columns 128..255 positions 4..5 from page {pages[1]}, rows 0..1",
+        "columns 128..255 positions 6..7 from x[0..1]",
+    ]
+    assert f"stores position 12 in page {pages[3]}, row 0" in lines
+    narrowed = cli("explain", *settings, "--row", "1").stdout
+    assert "row 1:" in narrowed and "row 0:" not in narrowed
+    assert "there are 2 output rows" in cli("explain", *settings, "--row", "2", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["c4a_8192", "c4a_decode_256", "serve_ring_wraps", "bsh_empty_batch"])
+def test_explain_stays_short(cli, name):
+    assert len(cli("explain", "--case", name).stdout.splitlines()) < 80

@@ -1,0 +1,197 @@
+"""No wrong kernel passes, and a failure gets the right name or none."""
+
+import json
+
+import numpy as np
+import pytest
+from support.helpers import right_results, widened
+from support.kernels import KERNELS
+
+import compressor_ref as cr
+from compressor_ref.backend import call_backend
+from compressor_ref.cases.catalogue import CATALOGUE, OPT_IN_TAGS, SMOKE
+from compressor_ref.verdict import diagnose
+from compressor_ref.verdict.faults import FAULTS
+from compressor_ref.verdict.plant import catches, planted
+
+CLAIMS = [(entry.name, fault) for entry in CATALOGUE.values() for fault in entry.catches]
+ROPE_FAULTS = {fault for case, fault in CLAIMS if "rope" in CATALOGUE[case].tags}
+RESUMED = {"lengths": [41, 30, 18], "start_pos": [0, 6, 9]}
+
+
+def named(report):
+    return [fault.name for fault in report.diagnosis.faults]
+
+
+def test_every_fault_is_described_and_claimed_by_a_default_case():
+    assert len(FAULTS) >= 35
+    assert all(fault.sentence.endswith(".") and fault.source for fault in FAULTS.values())
+    claimed = {fault for case, fault in CLAIMS if OPT_IN_TAGS.isdisjoint(CATALOGUE[case].tags)}
+    assert claimed | ROPE_FAULTS == set(FAULTS)
+
+
+@pytest.mark.parametrize("fault", sorted(ROPE_FAULTS))
+def test_a_default_case_catches_a_rope_fault_once_it_ends_after_rope(fault):
+    assert catches(cr.generate("th_bf16_coff2_linear", exit="rope"), FAULTS[fault])
+
+
+@pytest.mark.parametrize(("case", "fault"), CLAIMS)
+def test_a_case_catches_and_names_the_fault_that_it_is_for(case, fault):
+    golden = cr.generate(case)
+    results = planted(golden, FAULTS[fault])
+    report = cr.check(golden, results)
+    assert report.failures and fault in named(report), report
+    assert FAULTS[fault].sentence in str(report)
+    if allowance := FAULTS[fault].allowance:
+        assert f"--allow {allowance}" in str(report) and cr.check(golden, results, allow=allowance).passed
+    elif not report.diagnosis.allow:
+        assert "--allow" not in str(report)
+
+
+def test_the_smoke_cases_catch_nearly_every_fault():
+    escaped = set(FAULTS) - ROPE_FAULTS
+    for golden in map(cr.generate, sorted(SMOKE)):
+        escaped = {fault for fault in escaped if not catches(golden, FAULTS[fault])}
+    assert len(SMOKE) == 12 and escaped == {"mask_multiplies"}  # it takes NaN, which is tagged apart
+
+
+@pytest.mark.parametrize("fault", ["ape_dropped", "halves_swapped", "history_ignored", "first_group_unmasked"])
+@pytest.mark.parametrize(
+    "fields", [{}, {"data": "normal"}, {"entry": "projected"}, {"exit": "rope"}, {"layout": "BSH"}]
+)
+def test_a_fault_is_named_from_cmp_kv_alone(fault, fields):
+    golden = cr.generate("two_groups", lengths=[21, 21], start_pos=[0, 6], **fields)
+    assert named(cr.check(golden, planted(golden, FAULTS[fault]), only="cmp_kv")) == [fault]
+
+
+@pytest.mark.parametrize("kernel", ["tensor_core", "online", "ascend_a3"])
+@pytest.mark.parametrize("data", ["exact", "normal"])
+@pytest.mark.parametrize(
+    ("fault", "change"),
+    [
+        ("ape_dropped", lambda i: {"ape": None}),
+        ("ape_as_2r_rows", lambda i: {"ape": np.hstack([i["ape"].reshape(8, -1)[:4], i["ape"].reshape(8, -1)[4:]])}),
+        ("pad_tokens_pooled", lambda i: {"seqused": None}),
+    ],
+)
+def test_a_fault_is_named_in_a_kernel_with_other_arithmetic(kernel, data, fault, change):
+    golden = cr.generate("bsh_fp16_coff2_ring_grad", data=data)
+    results = call_backend(lambda **inputs: KERNELS[kernel](**inputs | change(inputs)), golden)
+    assert named(cr.check(golden, results)) == [fault]
+
+
+def _scale(name, factor):
+    return lambda results: results[name].__imul__(factor)
+
+
+def _put(name, where, value):
+    return lambda results: results[name].__setitem__(where, value(results[name]) if callable(value) else value)
+
+
+UNKNOWN = {
+    "one element": (_put("cmp_kv", (3, 5), 9.0), "first stage that is wrong is cmp_kv, after a right softmax_score"),
+    "a NaN": (_put("cmp_kv", (3, 5), np.nan), "got nan"),
+    "1% too large": (_scale("cmp_kv", 1.01), "cmp_kv"),
+    "never written": (_put("cmp_kv", ..., 0), "it was never written"),
+    "all NaN": (_put("cmp_kv", ..., np.nan), "it was never written"),
+    "two rows never written": (_put("cmp_kv", slice(4, 6), 0), "the wrong rows were never written"),
+    "shifted down": (_put("cmp_kv", ..., lambda rows: np.roll(rows, 2, axis=0)), "shifted by 2: row i holds what belongs in row i-2"),
+    "later rows shifted up": (_put("cmp_kv", slice(10, -1), lambda rows: rows[11:]), "shifted by 1: row i holds what belongs in row i+1"),
+    "history windows": (_put("cmp_kv", [10, 11, 18], lambda rows: -rows[[10, 11, 18]]), "only windows that used history"),
+    "a band": (_put("cmp_kv", np.s_[:, 64:96], lambda rows: rows[:, 64:96] + 1), "only a band of 32 columns is wrong: 64..95"),
+    "softmax": (_scale("softmax_score", 1.001), "first stage that is wrong is softmax_score, after a right kv"),
+    "cache": (_put("state_cache_out", (0, 0, 0), 0), "first stage that is wrong is state_cache_out"),
+    "d_x": (_scale("d_x", 1.01), "first stage that is wrong is d_x"),
+    "d_wkv": (_scale("d_wkv", 1.01), "first stage that is wrong is d_wkv"),
+    "d_wgate": (_scale("d_wgate", 1.01), "first stage that is wrong is d_wgate"),
+    "d_ape": (_scale("d_ape", 1.001), "first stage that is wrong is d_ape"),
+    "junk in idle rows": (_put("d_x", 40, np.linspace(1, 2, 1024)), "only tokens in no finished window"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_an_unknown_fault_fails_with_its_symptom_and_no_name(name, dtype):
+    golden, (damage, symptom) = cr.generate("two_groups", dtype=dtype, **RESUMED), UNKNOWN[name]
+    results = widened(right_results(golden))
+    damage(results)
+    report = cr.check(golden, results)
+    assert report.failures and not named(report) and symptom in str(report), report
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda i: {"ape": i["ape"] / 2},
+        lambda i: {"ape": np.roll(i["ape"], 1, axis=0)},
+        lambda i: {"wkv": i["wgate"], "wgate": i["wkv"]},
+        lambda i: {"x": np.roll(i["x"], 1, axis=0)},
+        lambda i: {"state_cache": np.zeros_like(i["state_cache"])},
+        lambda i: {"ape": None, "state_cache": -i["state_cache"]},
+    ],
+)
+@pytest.mark.parametrize("only", ["cmp_kv", None])
+def test_a_near_relative_of_a_known_fault_is_not_named(change, only):
+    golden = cr.generate("two_groups", **RESUMED)
+    report = cr.check(golden, call_backend(lambda **i: KERNELS["blas"](**i | change(i)), golden), only=only)
+    assert report.failures and not named(report), report
+
+
+def test_a_known_fault_with_one_more_wrong_value_is_not_named():
+    golden = cr.generate("two_groups", **RESUMED)
+    results = planted(golden, FAULTS["ape_twice"])
+    results["cmp_kv"][7, 7] += 0.25
+    assert not named(cr.check(golden, results))
+
+
+def test_a_cache_that_comes_back_unchanged_was_never_written():
+    golden = cr.generate("two_groups", **RESUMED)
+    results = right_results(golden) | {"state_cache_out": golden.inputs["state_cache"]}
+    assert "state_cache_out: it was never written" in str(cr.check(golden, results))
+
+
+@pytest.mark.parametrize("saved_as", [np.float16, np.float32])
+def test_bfloat16_bits_read_as_float16(saved_as):
+    golden = cr.generate("two_groups")
+    results = right_results(golden)
+    results["cmp_kv"] = results["cmp_kv"].view(np.float16).astype(saved_as)
+    report = cr.check(golden, results)
+    assert report.failures and "cmp_kv holds bfloat16 bits read as float16" in str(report)
+
+
+def test_diagnosis_runs_only_when_a_failed_report_is_shown(monkeypatch):
+    golden, runs = cr.generate("two_groups"), []
+    monkeypatch.setattr(diagnose, "diagnose", lambda report: runs.append(report) or diagnose.Diagnosis())
+    str(cr.check(golden, right_results(golden)))
+    failed = cr.check(golden, planted(golden, FAULTS["ape_dropped"]))
+    assert not failed.passed and not runs
+    assert str(failed) and failed.as_json() and len(runs) == 1
+
+
+def test_a_case_too_large_to_diagnose_says_so(monkeypatch):
+    monkeypatch.setattr(diagnose, "BUDGET", 1e-4)
+    golden = cr.generate("two_groups")
+    text = str(cr.check(golden, planted(golden, FAULTS["ape_dropped"])))
+    assert "too large to try every known fault" in text and "first stage that is wrong" in text
+
+
+def test_an_allowance_does_not_let_other_faults_through():
+    golden = cr.generate("two_groups", **RESUMED)
+    for allow, fault in [
+        ("softmax", "cache_in_io"),
+        ("projections", "ape_in_bfloat16"),
+        ("cache", "partial_sums_in_io"),
+    ]:
+        assert not cr.check(golden, planted(golden, FAULTS[fault]), allow=allow).passed
+    everything = "projections,cache,softmax,products"
+    assert not cr.check(golden, planted(golden, FAULTS["ape_by_offset"]), allow=everything, only="cmp_kv").passed
+
+
+def test_the_faults_command(cli):
+    rows = {
+        row["name"]: row for row in map(json.loads, cli("faults", "--case", "packed_*", "--json").stdout.splitlines())
+    }
+    assert set(rows) == set(FAULTS)
+    assert sorted(rows["overlap_crosses_sequences"]["caught_by"]) == ["packed_aligned", "packed_unaligned"]
+    assert rows["history_ignored"]["caught_by"] == []
+    assert "The overlap reaches into the preceding sequence." in cli("faults", "--case", "packed_aligned").stdout

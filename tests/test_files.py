@@ -1,0 +1,381 @@
+"""Goldens in every format, and results as they really get saved."""
+
+import io
+import json
+import pickle
+import resource
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.lib import format as npy
+from safetensors.numpy import load_file, save_file
+from support.helpers import ROOT, one_line, right_results, widened
+from support.kernels import backend
+
+import compressor_ref as cr
+from compressor_ref.files import writing
+from compressor_ref.verdict.faults import FAULTS
+from compressor_ref.verdict.plant import planted
+
+CASE = "th_bf16_coff2_linear_grad"
+PINNED = sorted((ROOT / "goldens" / "v1").iterdir())
+assert len(PINNED) >= 4
+
+
+@pytest.fixture
+def results(cli):
+    cli("gen", "--case", CASE)
+    return right_results(cr.generate(CASE))
+
+
+def statuses(result):
+    return {name: each["status"] for name, each in json.loads(result.stdout)["outputs"].items()}
+
+
+def test_the_main_job_with_nothing_but_np_load(cli):
+    assert "cmp_kv bfloat16 [4, 512]" in cli("gen", "--case", "th_c4a_bf16").stdout
+    file = dict(np.load("goldens/th_c4a_bf16.npz"))
+    assert all(values.dtype.kind in "fiub" for values in file.values())
+    assert file["x"].dtype == np.float32 and "seqused" not in file
+    assert json.loads(file["meta"].tobytes())["format_version"] == 1
+    np.savez("out.npz", **widened(backend(**file, seqused=None, start_pos=None, dtype="bfloat16", grad_enabled=True)))
+    assert cli("check", "out.npz").stdout.startswith("PASS  th_c4a_bf16 (goldens/th_c4a_bf16.npz)")
+
+
+@pytest.mark.parametrize("path", PINNED, ids=lambda path: path.name)
+def test_version_1_goldens_open_whole(path):
+    golden = cr.load(path)
+    report = cr.check(golden, right_results(golden))
+    assert set(report.statuses.values()) == {"pass"} and not report.unjudged
+    assert not cr.check(golden, planted(golden, FAULTS["ape_in_bfloat16"])).passed
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors", "bin"])
+@pytest.mark.parametrize(
+    "case", ["normal_fp16", "serve_continuous_ring", "bsh_empty_batch", "projected_io", "projected_rope"]
+)
+def test_a_golden_survives_every_format(cli, case, format):
+    golden = cr.generate(case)
+    cli("gen", "--case", case, "--format", format.upper())
+    (path,) = Path("goldens").iterdir()
+    loaded = cr.load(path)
+    assert (loaded.name, loaded.case, list(loaded.inputs)) == (case, golden.case, list(golden.inputs))
+    for key, value in golden.inputs.items():
+        assert type(loaded.inputs[key]) is type(value) and getattr(loaded.inputs[key], "dtype", 0) == getattr(
+            value, "dtype", 0
+        )
+        np.testing.assert_array_equal(loaded.inputs[key], value)
+    np.savez("out.npz", **right_results(golden))
+    assert cli("check", "out.npz").stdout == cli("check", "out.npz", "--golden", path).stdout
+
+
+def test_exports_carry_true_bfloat16(cli):
+    x = cr.generate("two_groups").inputs["x"]
+    cli("gen", "--case", "two_groups", "-o", "one.safetensors")
+    cli("gen", "--case", "two_groups", "--format", "bin", "-o", "raw")
+    assert load_file("one.safetensors")["x"].dtype == x.dtype
+    assert Path("raw/x.bin").read_bytes() == x.tobytes()
+    assert json.loads(Path("raw/manifest.json").read_text())["tensors"]["x"] == {
+        "dtype": "bfloat16",
+        "shape": [8, 1024],
+    }
+
+
+def _each(change, only=None):
+    return lambda results: np.savez(
+        "out",
+        **{name: change(values) if only is None or only(name, values) else values for name, values in results.items()},
+    )
+
+
+def _is_io(name, values):
+    return values.itemsize == 2
+
+
+def _by_row(name, values):
+    return name in ("cmp_kv", "softmax_score", "kv")
+
+
+def _folder(write):
+    def save(results):
+        Path("out.d").mkdir()
+        Path("out.d/run.log").write_text("ignored")
+        for name, values in results.items():
+            write(f"out.d/{name}", values)
+
+    return save
+
+
+def _cann_name(name):
+    first, *rest = name.removesuffix("_out").split("_")
+    return first + "".join(word.capitalize() for word in rest) + "Out"
+
+
+SAVERS = {
+    "V2": _each(lambda values: values),
+    "compressed": lambda results: np.savez_compressed("out", **results),
+    "safetensors": lambda results: save_file({k: np.ascontiguousarray(v) for k, v in results.items()}, "out.safetensors"),
+    "npy folder": _folder(np.save),
+    "bin folder": _folder(lambda path, values: values.tofile(f"{path}.bin")),
+    "widened bin folder": _folder(lambda path, values: values.astype(np.float32).tofile(f"{path}.bin")),
+    "uint16": _each(lambda values: values.view(np.uint16), _is_io),
+    "int16": _each(lambda values: values.view(np.int16), _is_io),
+    "big-endian bits": _each(lambda values: values.view(np.uint16).astype(">u2"), _is_io),
+    "float32": _each(lambda values: values.astype(np.float32)),
+    "big-endian float64": _each(lambda values: values.astype(float).astype(">f8")),
+    "fortran": _each(np.asfortranarray),
+    "flat": _each(np.ravel),
+    "merged": _each(lambda values: values.reshape(-1, values.shape[-1])),
+    "trimmed": _each(lambda values: values[:7], _by_row),
+    "trimmed and flat": _each(lambda values: values[:7].ravel(), _by_row),
+    "capitals": lambda results: np.savez("out", **{name.upper(): values for name, values in results.items()}),
+    "cann names": lambda results: np.savez("out", **{_cann_name(name): values for name, values in results.items()}),
+    "state_cache": lambda results: np.savez("out", **{k.removesuffix("_out"): v for k, v in results.items()}),
+    "with inputs and None": lambda results: np.savez("out", **cr.generate(CASE, ape=True).inputs, **results, norm_weight=None),
+    "with the whole golden": lambda results: np.savez("out", **np.load(f"goldens/{CASE}.npz"), **results),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("how", SAVERS)
+@pytest.mark.parametrize("wrong", [False, True])
+def test_any_way_of_saving_gives_the_same_verdict(cli, results, how, wrong):
+    results["cmp_kv"][3, 100] += wrong
+    SAVERS[how](results)
+    (path,) = Path().glob("out.*")
+    expected = dict.fromkeys(results, "pass") | {"cmp_kv": "fail" if wrong else "pass"}
+    assert statuses(cli("check", path, "--json", status=int(wrong))) == expected
+
+
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_a_bin_whose_size_has_two_readings(cli, trimmed):
+    cli("gen", "--case", "packed_aligned")
+    cmp_kv = right_results(cr.generate("packed_aligned"))["cmp_kv"]
+    Path("out").mkdir()
+    (cmp_kv[:2].astype(np.float32) if trimmed else cmp_kv).tofile("out/cmp_kv.bin")
+    cli("check", "out", "--only", "cmp_kv")
+
+
+def _huge_header(results):
+    header = io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (2**40, 128)})
+    with zipfile.ZipFile("out.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("cmp_kv.npy", header.getvalue() + bytes(64))
+
+
+def _damaged(damage):
+    def save(results):
+        np.savez("out.npz", **results)
+        Path("out.npz").write_bytes(damage(Path("out.npz").read_bytes()))
+
+    return save
+
+
+def _other_zip(results):
+    with zipfile.ZipFile("out.npz", "w") as archive:
+        archive.writestr("word/document.xml", "<w/>")
+
+
+def _cut_safetensors(results):
+    save_file({"cmp_kv": results["cmp_kv"]}, "out.npz")
+    Path("out.npz").write_bytes(Path("out.npz").read_bytes()[:-9])
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+UNUSABLE = {
+    "missing": (lambda results: None, "No such file"),
+    "empty": (lambda results: Path("out.npz").touch(), "is empty"),
+    "text": (lambda results: Path("out.npz").write_text("cmp_kv,0.5,0.25\n"), "not an .npz"),
+    "json": (lambda results: Path("out.npz").write_text('{"cmp_kv": [1]}'), "not an .npz"),
+    "truncated": (_damaged(lambda data: data[: len(data) // 2]), "truncated or damaged"),
+    "flipped bit": (_damaged(lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:]), "truncated or damaged"),
+    "cut safetensors": (_cut_safetensors, "truncated or damaged"),
+    "another zip": (_other_zip, "not an .npz"),
+    "impossible size": (_huge_header, "header claims float32 [1099511627776, 128]"),
+    "unnamed": (lambda results: np.savez("out", results["cmp_kv"]), "np.savez(path, cmp_kv=cmp_kv"),
+    "dictionary": (lambda results: np.savez("out", {"cmp_kv": Trap()}), "np.savez(path, **results)"),
+    "pickle": (lambda results: Path("out.npz").write_bytes(pickle.dumps(Trap())), "np.savez(path, **results)"),
+    "unknown key": (lambda results: np.savez("out", cmp_k=results["cmp_kv"]), "did you mean 'cmp_kv'"),
+    "twice": (lambda results: np.savez("out", cmp_kv=[1], cmpKvOut=[2]), "both mean cmp_kv"),
+    "no member": (lambda results: np.savez("out"), "nothing to check"),
+    "some inputs": (lambda results: np.savez("out", x=results["d_x"], **results), "wkv is missing"),
+    "other shapes": (lambda results: np.savez("out", cmp_kv=np.ones(3)), "no golden has the shapes"),
+}
+
+
+@pytest.mark.parametrize("how", UNUSABLE)
+def test_an_unusable_result_gets_one_line(cli, results, how):
+    save, cause = UNUSABLE[how]
+    save(results)
+    line = one_line(cli("check", "out.npz", status=2))
+    assert cause in line and "out.npz" in line
+    assert not Path("unpickled").exists()
+
+
+def test_a_bin_of_the_wrong_size(cli, results):
+    Path("out").mkdir()
+    results["cmp_kv"][:5].tofile("out/cmp_kv.bin")
+    for options in ([], ["--case", CASE]):
+        line = one_line(cli("check", "out", *options, status=2))
+        assert "cmp_kv.bin has 1280 bytes, but bfloat16 [10, 128] takes 2560" in line and "fwrite" in line
+
+
+def test_a_golden_never_passes_as_its_own_result(cli, results):
+    assert "is a golden, not a result" in one_line(cli("check", f"goldens/{CASE}.npz", status=2))
+
+
+def test_a_result_is_not_a_golden(cli, results):
+    np.savez("out.npz", **results)
+    assert "is not a golden" in one_line(cli("check", "out.npz", "--golden", "out.npz", status=2))
+
+
+def _newer(file):
+    file["meta"] = np.frombuffer(json.dumps({"format_version": 2}).encode(), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda file: file["x"].__setitem__((0, 0), 0.1), "no longer match its hash"),
+        (lambda file: file.pop("ape"), "no longer match its hash"),
+        (lambda file: file.update(cmp_ratio=np.array(2)), "no longer match its hash"),
+        (lambda file: file.pop("expected.d_x"), "it lacks expected.d_x"),
+        (_newer, "has format version 2, and this release reads up to 1"),
+    ],
+)
+def test_an_altered_golden_is_refused(cli, results, edit, reason):
+    file = dict(np.load(f"goldens/{CASE}.npz"))
+    edit(file)
+    np.savez(f"goldens/{CASE}.npz", **file)
+    np.savez("out.npz", **results)
+    for options in ([], ["--case", CASE], ["--golden", f"goldens/{CASE}.npz"]):
+        assert reason in one_line(cli("check", "out.npz", *options, status=2))
+
+
+def test_finding_the_golden(cli, results):
+    np.savez("out.npz", **results)
+    cli("gen", "--case", "two_groups")
+    cli("gen", "--case", CASE, "--format", "safetensors")
+    cli("check", "out.npz")
+
+    variant = cli("gen", "--case", CASE, "--set", "seed=1").stdout.split()[1]
+    line = one_line(cli("check", "out.npz", status=2))
+    assert f"goldens/{CASE}.npz" in line and variant in line
+    np.savez(f"out_{CASE.upper()}_v2.npz", **results)
+    cli("check", f"out_{CASE.upper()}_v2.npz")
+    np.savez(f"{Path(variant).stem}_out.npz", **results)
+    assert variant in cli("check", f"{Path(variant).stem}_out.npz", status=1).stdout
+    assert variant in cli("check", "out.npz", "--case", Path(variant).stem, status=1).stdout
+    assert variant in cli("check", "out.npz", "--case", CASE, "--set", "seed=1", status=1).stdout
+
+
+def test_a_wrong_shape_fails_once_the_golden_is_known(cli, results):
+    np.savez(f"{CASE}.npz", **results | {"cmp_kv": results["cmp_kv"].T})
+    assert "has shape [128, 10]" in cli("check", f"{CASE}.npz", status=1).stdout
+
+
+def test_a_case_needs_no_stored_golden(cli):
+    np.savez("out.npz", **right_results(cr.generate(CASE)))
+    assert "there is no golden" in one_line(cli("check", "out.npz", status=2))
+    cli("check", "out.npz", "--case", CASE.upper())
+    assert "--dtype is fp16" in one_line(cli("check", "out.npz", "--case", CASE, "--dtype", "fp16", status=2))
+
+
+def test_own_inputs_win_over_the_shelf_and_clash_with_a_named_golden(cli, results):
+    other = cr.generate(CASE, seed=1)
+    np.savez("out.npz", **other.inputs, **right_results(other))
+    cli("check", "out.npz")
+    assert "holds its own x, which differs" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
+
+
+def test_a_stored_golden_redoes_no_matrix_product(cli, results, monkeypatch):
+    np.savez("out.npz", **results)
+    monkeypatch.setattr("compressor_ref.reference.call.Tokens.weights", None)
+    cli("check", "out.npz")
+
+
+def test_many_results_end_with_a_table(cli, results):
+    np.savez("good.npz", **results)
+    np.savez("bad.npz", cmp_kv=-results["cmp_kv"], state_cache=results["state_cache_out"])
+    table = [line.split() for line in cli("check", "good.npz", "bad.npz", status=1).stdout.splitlines()[-3:]]
+    assert table[0][:4] == ["case", "cmp_kv", "state_cache_out", "softmax_score"]
+    assert table[2][:4] == [CASE, "FAIL", "pass", "-"]
+    lines = cli("check", "none.npz", "good.npz", "--json", status=2).stdout.splitlines()
+    assert [json.loads(line)["passed"] for line in lines] == [False, True]
+
+
+def test_plot_marks_the_wrong_place(cli, results):
+    from matplotlib.image import imread
+
+    def red_columns():
+        picture = imread("errors.png")
+        picture = picture[:, : int(0.85 * picture.shape[1])]  # without the colour bar
+        return np.flatnonzero((picture[..., 0] - picture[..., 2] > 0.25).any(axis=0)) / picture.shape[1]
+
+    np.savez("out.npz", **results)
+    cli("check", "out.npz", "--plot", "errors.png")
+    assert not red_columns().size
+    results["cmp_kv"][3, :16] += 1
+    np.savez("out.npz", **results)
+    cli("check", "out.npz", "--plot", "errors.png", status=1)
+    assert red_columns().size and red_columns().max() < 0.25
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors", "bin"])
+def test_a_full_disk_leaves_the_old_golden(cli, format):
+    cli("gen", "--case", "two_groups", "--format", format, "-o", "keep/golden")
+    limited = subprocess.run(
+        [sys.executable, ROOT / "cli.py", "gen", "--case", CASE, "--format", format, "-o", "keep/golden"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert limited.returncode == 2 and "cannot write keep/golden" in one_line(limited)
+    assert [path.name for path in Path("keep").iterdir()] == ["golden"] and cr.load("keep/golden").name == "two_groups"
+
+
+@pytest.mark.parametrize("format", ["npz", "bin"])
+def test_ctrl_c_leaves_nothing(cli, monkeypatch, format):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(writing, "little_endian_pieces", interrupt)
+    cli("gen", "--case", "two_groups", "--format", format, status=130)
+    assert not list(Path("goldens").iterdir())
+
+
+def test_gen_destroys_nothing_of_the_users(cli):
+    cli("gen", "--case", "two_groups", "--format", "bin", "-o", "raw")
+    cli("gen", "--case", "stored_only", "--format", "bin", "-o", "raw")
+    assert not Path("raw/d_cmp_kv.bin").exists()
+    Path("raw/cmp_kv.bin").write_bytes(b"mine")
+    assert "holds cmp_kv.bin" in one_line(cli("gen", "--case", "two_groups", "--format", "bin", "-o", "raw", status=2))
+    np.savez("mine.npz", **cr.generate("two_groups").inputs)
+    assert "its own source" in one_line(cli("gen", "--inputs", "mine.npz", "-o", "./mine.npz", status=2))
+    assert "cannot write" in one_line(
+        cli("gen", "--case", "two_groups", "--format", "bin", "-o", "mine.npz/x", status=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "say what to write"),
+        (["--case", "th_c4a_bf61"], "did you mean 'th_c4a_bf16'"),
+        (["--case", "two_groups", "--set", "hidden"], "KEY=VALUE"),
+        (["--case", "two_groups", "--set", "seed=1", "--set", "SEED=2"], "twice"),
+        (["--case", "two_groups", "--format", "bin", "-o", "a.npz"], "but the format is bin"),
+        (["--case", "two_groups", "--max-gib", "0.001"], "over the limit of 0.001 GiB"),
+        (["--tag", "smoke", "-o", "a.npz"], "must be a folder"),
+    ],
+)
+def test_bad_options_of_gen(cli, words, cause):
+    assert cause in one_line(cli("gen", *words, status=2))
+    assert not list(Path().iterdir())
