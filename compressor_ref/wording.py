@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def first_to_last(values: range) -> str:
@@ -17,7 +17,7 @@ def in_brief(numbers: Iterable[int], most: int = 5) -> str:
     ('1, 3..5, 9', '0, 2, ...')
     """
     stretches: list[range] = []
-    for number in map(int, numbers):
+    for number in numbers:
         if stretches and stretches[-1].stop == number:
             stretches[-1] = range(stretches[-1].start, number + 1)
         elif len(stretches) == most:

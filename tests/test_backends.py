@@ -72,6 +72,12 @@ def test_skips_are_visible_and_alone_do_not_pass(cli):
     assert "nothing was checked" in cli("run", kernel("out = {}", "empty.py"), "--tag", "smoke", status=2).stderr
 
 
+def test_a_plot_for_each_failed_case(cli):
+    target = kernel("out['cmp_kv'] *= i['cu_seqlens'][1] - 2")
+    cli("run", target, "--case", "packed_*", "--plot", "errors.png", status=1)
+    assert [path.name for path in Path().glob("*.png")] == ["errors-packed_aligned.png"]
+
+
 def test_repeat(cli):
     options = ("--case", "packed_aligned", "--repeat", "4")
     junk_padding = kernel("out['cmp_kv'][2:] = len(seen)", "padding.py")
@@ -134,9 +140,17 @@ def test_a_backend_with_its_own_cache_is_judged_on_cmp_kv_alone():
         for index, sequence in enumerate(sequence_ids):
             cache = caches.setdefault(sequence, np.zeros((2, 512, 2 * len(inputs["wkv"])), np.float32))
             out = cr.compressor(
-                x[None, cu_seqlens[index] : cu_seqlens[index + 1]], inputs["wkv"], inputs["wgate"], cache, inputs["ape"],
-                inputs["cmp_ratio"], state_block_table=[[1]], start_pos=[start_pos[index]], coff=inputs["coff"], inplace=True,
-            )  # fmt: skip
+                x[None, cu_seqlens[index] : cu_seqlens[index + 1]],
+                inputs["wkv"],
+                inputs["wgate"],
+                cache,
+                inputs["ape"],
+                inputs["cmp_ratio"],
+                state_block_table=[[1]],
+                start_pos=[start_pos[index]],
+                coff=inputs["coff"],
+                inplace=True,
+            )
             rows.append(out.cmp_kv[out.valid_rows])
         return {"cmp_kv": np.concatenate(rows)}
 

@@ -83,8 +83,11 @@ def test_awkward_tensors_still_fail_a_wrong_row(name):
 
 
 def test_overflowing_gradients_are_counted_as_unjudged():
-    golden = cr.golden_for(awkward("loss_scaling:float16") | {"d_cmp_kv": np.full((10, 8), 6e4, np.float16)} | {
-        "wkv": awkward("loss_scaling:float16")["wkv"] * 8})  # fmt: skip
+    golden = cr.golden_for(
+        awkward("loss_scaling:float16")
+        | {"d_cmp_kv": np.full((10, 8), 6e4, np.float16)}
+        | {"wkv": awkward("loss_scaling:float16")["wkv"] * 8}
+    )
     report = cr.check(golden, right_results(golden))
     count = report.as_json()["outputs"]["d_x"]["unjudged"]
     assert report.passed and count and count % 256 == 0

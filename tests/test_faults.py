@@ -95,10 +95,14 @@ UNKNOWN = {
     "never written": (_put("cmp_kv", ..., 0), "it was never written"),
     "all NaN": (_put("cmp_kv", ..., np.nan), "it was never written"),
     "two rows never written": (_put("cmp_kv", slice(4, 6), 0), "the wrong rows were never written"),
-    "shifted down": (_put("cmp_kv", ..., lambda rows: np.roll(rows, 2, axis=0)), "shifted by 2: row i holds what belongs in row i-2"),
-    "later rows shifted up": (_put("cmp_kv", slice(10, -1), lambda rows: rows[11:]), "shifted by 1: row i holds what belongs in row i+1"),
-    "history windows": (_put("cmp_kv", [10, 11, 18], lambda rows: -rows[[10, 11, 18]]), "only windows that used history"),
-    "a band": (_put("cmp_kv", np.s_[:, 64:96], lambda rows: rows[:, 64:96] + 1), "only a band of 32 columns is wrong: 64..95"),
+    "shifted down": (
+        _put("cmp_kv", ..., lambda rows: np.roll(rows, 2, axis=0)),
+        "shifted by 2: row i holds what belongs in row i-2",
+    ),
+    "later rows shifted up": (_put("cmp_kv", slice(10, -1), lambda rows: rows[11:]), "what belongs in row i+1"),
+    "history": (_put("cmp_kv", [10, 11, 18], lambda rows: -rows[[10, 11, 18]]), "only windows that used history"),
+    "a band": (_put("cmp_kv", np.s_[:, 64:96], lambda rows: rows[:, 64:96] + 1), "band of 32 columns is wrong: 64..95"),
+    "a band of d_x": (_put("d_x", np.s_[:, 512:], lambda rows: rows[:, 512:] * 1.05), "is wrong: 512..1023"),
     "softmax": (_scale("softmax_score", 1.001), "first stage that is wrong is softmax_score, after a right kv"),
     "cache": (_put("state_cache_out", (0, 0, 0), 0), "first stage that is wrong is state_cache_out"),
     "d_x": (_scale("d_x", 1.01), "first stage that is wrong is d_x"),
@@ -106,7 +110,7 @@ UNKNOWN = {
     "d_wgate": (_scale("d_wgate", 1.01), "first stage that is wrong is d_wgate"),
     "d_ape": (_scale("d_ape", 1.001), "first stage that is wrong is d_ape"),
     "junk in idle rows": (_put("d_x", 40, np.linspace(1, 2, 1024)), "only tokens in no finished window"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -118,7 +118,9 @@ def _cann_name(name):
 SAVERS = {
     "V2": _each(lambda values: values),
     "compressed": lambda results: np.savez_compressed("out", **results),
-    "safetensors": lambda results: save_file({k: np.ascontiguousarray(v) for k, v in results.items()}, "out.safetensors"),
+    "safetensors": lambda results: save_file(
+        {k: np.ascontiguousarray(v) for k, v in results.items()}, "out.safetensors"
+    ),
     "npy folder": _folder(np.save),
     "bin folder": _folder(lambda path, values: values.tofile(f"{path}.bin")),
     "widened bin folder": _folder(lambda path, values: values.astype(np.float32).tofile(f"{path}.bin")),
@@ -135,9 +137,11 @@ SAVERS = {
     "capitals": lambda results: np.savez("out", **{name.upper(): values for name, values in results.items()}),
     "cann names": lambda results: np.savez("out", **{_cann_name(name): values for name, values in results.items()}),
     "state_cache": lambda results: np.savez("out", **{k.removesuffix("_out"): v for k, v in results.items()}),
-    "with inputs and None": lambda results: np.savez("out", **cr.generate(CASE, ape=True).inputs, **results, norm_weight=None),
+    "with inputs and None": lambda results: np.savez(
+        "out", **cr.generate(CASE, ape=True).inputs, **results, norm_weight=None
+    ),
     "with the whole golden": lambda results: np.savez("out", **np.load(f"goldens/{CASE}.npz"), **results),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("how", SAVERS)

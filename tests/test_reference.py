@@ -91,9 +91,17 @@ def test_overlap_and_history_by_hand():
 def test_a_quarter_turn_by_hand(mode, expected):
     kv = np.float32([[[5, 1, 2, 3, 4]]])  # its root mean square is √11
     out = cr.compressor_rope(
-        kv_proj=kv, score_proj=0 * kv, state_cache=None, ape=None, cmp_ratio=1, norm_weight=np.full(5, 11**0.5, np.float32),
-        rope_sin=np.ones((1, 1, 4), np.float32), rope_cos=np.zeros((1, 1, 4), np.float32), rope_head_dim=4, rotary_mode=mode,
-    )  # fmt: skip
+        kv_proj=kv,
+        score_proj=0 * kv,
+        state_cache=None,
+        ape=None,
+        cmp_ratio=1,
+        norm_weight=np.full(5, 11**0.5, np.float32),
+        rope_sin=np.ones((1, 1, 4), np.float32),
+        rope_cos=np.zeros((1, 1, 4), np.float32),
+        rope_head_dim=4,
+        rotary_mode=mode,
+    )
     np.testing.assert_allclose(out.cmp_kv.ravel(), [5, *expected], rtol=1e-6)
 
 

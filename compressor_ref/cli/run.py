@@ -62,7 +62,7 @@ def command(
             line = reproducer(again, name, case)
             text = _as_json(name, outcome, line) if as_json else as_text(name, outcome, [f"reproduce: {line}"])
         click.echo(text)
-        if outcome.report:
+        if outcome.report is not None:
             plots.draw(outcome.report, name)
         counts[outcome.status] += 1
     click.echo(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped", err=as_json)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .arrays import FLOAT32, FLOAT64, Array, DType, widen
+from .arrays import FLOAT32, FLOAT64, Array, DType, pieces, rows_per_piece, widen
 from .cache import Paging, Slots
 from .rope import Rope
 from .walk import Walk
@@ -50,6 +50,16 @@ class Call:
 
     def unrounded(self) -> "Call":
         return replace(self, rounds_to=self.working)
+
+    def store(self, cache: Array, slots: Slots, rows: Array) -> None:
+        """Puts into each of the cache's `slots` the one of `rows` [T, 2C] that has its position."""
+        tokens = self.walk.token_at(slots.sequence, slots.position)
+        for part in pieces(np.arange(len(tokens)), rows_per_piece(rows.shape[1])):
+            cache[slots.page[part], slots.row[part]] = rows[tokens[part]]
+
+    @property
+    def optional_stores(self) -> Slots:
+        return self.paging.optional_stores(self.walk) if self.paging else self.stores
 
     def halves(self, rows: Array) -> tuple[Array, Array]:
         """The kv and the score columns of rows that are 2C wide, as the cache's are."""

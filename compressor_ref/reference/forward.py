@@ -38,10 +38,7 @@ def add_ape(call: Call, rows: Array) -> None:
 def exchange(call: Call, cache: Array, rows: Array) -> Array:
     """Reads the history [n, 2C], and only then stores the new rows: in a ring they may overwrite it."""
     history = cache[call.reads.page, call.reads.row].astype(rows.dtype, copy=False)
-    stores = call.stores
-    tokens = call.walk.token_at(stores.sequence, stores.position)
-    for part in pieces(np.arange(len(tokens)), rows_per_piece(rows.shape[1])):
-        cache[stores.page[part], stores.row[part]] = rows[tokens[part]]
+    call.store(cache, call.stores, rows)
     return history
 
 

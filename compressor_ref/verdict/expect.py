@@ -98,7 +98,7 @@ def _one_call(
     walk, shapes = call.walk, result_shapes(call, saved)
     result = forward(call, cache, saved, stages)
     values = {"cmp_kv": result.cmp_kv, "state_cache_out": cache, "softmax_score": result.softmax_score, "kv": result.kv}
-    optional = call.paging.optional_stores(walk) if call.paging else call.stores
+    optional = call.optional_stores
     optional_rows = result.rows[walk.token_at(optional.sequence, optional.position)]
     limits: dict[str, Limit] = {}
     if bounds:

@@ -98,7 +98,7 @@ class Judge:
     def _split_cache(self, index: int, expected: Expected, whole: Comparison) -> tuple[Comparison, Array]:
         call, values = expected.call, whole.expected
         assert call.paging is not None
-        stored, optional = call.paging.flat(call.stores), call.paging.flat(call.paging.optional_stores(call.walk))
+        stored, optional = call.paging.flat(call.stores), call.paging.flat(call.optional_stores)
         # A row that is not stored keeps the reference's bits, or those of the backend's own previous cache.
         changed = _changed_rows(whole.got, values, np.setdiff1d(whole.rows, stored))
         if changed.size and index and (previous := self._previous_cache(index)) is not None:

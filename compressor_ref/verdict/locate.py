@@ -35,7 +35,7 @@ def describe_row(call: Call, name: str, row: int) -> str:
         return f"sequence {owner.sequence}, position {walk.token_positions[row]}{unpooled}"
     if name == CACHE and call.paging:
         place = "page {}, row {}".format(*divmod(row, call.paging.block_size))
-        for slots in (call.stores, call.paging.optional_stores(walk), call.reads):
+        for slots in (call.stores, call.optional_stores, call.reads):
             if (at := np.flatnonzero(call.paging.flat(slots) == row)).size:
                 return f"{place}: {slots.describe(at[0])}"
         return place

@@ -13,7 +13,8 @@ from .expect import BY_OUTPUT_ROW, BY_TOKEN
 from .judge import CACHE, Finding
 from .report import Report
 
-CELLS = 256  # a side at most, each showing its worst value, so that one wrong element stays visible
+# Fewer cells than pixels, each showing its worst value, so that one wrong element stays visible.
+ROW_CELLS, COLUMN_CELLS = 96, 256
 FAINTEST, STRONGEST = 1e-2, 1e2
 
 
@@ -61,12 +62,12 @@ def _panel(axes: Any, report: Report, finding: Finding, style: dict[str, Any]) -
     extent = (-0.5, cells.shape[1] * wide - 0.5, cells.shape[0] * tall - 0.5, -0.5)
     image = axes.imshow(cells, aspect="auto", interpolation="nearest", extent=extent, **style)
     edges, unit = _edges(expected.call, name)
-    if len(edges) <= 64:  # more would hide the picture; then they are ticks at the side
-        axes.hlines(edges - 0.5, -0.5, columns - 0.5, color="black", linewidth=0.7)
-    else:
-        axes.hlines(edges - 0.5, -0.5, columns / 80, color="black", linewidth=0.3)
+    # Many lines across would hide the picture, so then they are ticks in the margin.
+    axes.hlines(
+        edges - 0.5, -columns / 50, columns - 0.5 if len(edges) <= 24 else -columns / 200, "black", linewidth=0.5
+    )
     axes.set(title=f"{name}: {finding.status}", xlabel="column", ylabel=unit)
-    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    axes.set(xlim=(-0.5 - columns / 50, columns - 0.5), ylim=(rows - 0.5, -0.5), frame_on=False)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 1.28, 1.6, 2.56, 3.2, 5.12, 6.4, 10]))
     return image
@@ -74,7 +75,7 @@ def _panel(axes: Any, report: Report, finding: Finding, style: dict[str, Any]) -
 
 def _worst_by_cell(comparison: Comparison, stray: Array, columns: int) -> tuple[Array, tuple[int, int]]:
     every_row = np.arange(len(comparison.expected))
-    tall, wide = -(-len(every_row) // CELLS), -(-columns // (2 * CELLS))
+    tall, wide = -(-len(every_row) // ROW_CELLS), -(-columns // COLUMN_CELLS)
     starts = np.arange(0, columns, wide)
     cells = np.full((-(-len(every_row) // tall), len(starts)), np.nan)
     for rows in comparison.pieces():

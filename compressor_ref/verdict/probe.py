@@ -29,7 +29,7 @@ class Probe:
         self.half, self.column = divmod(column, walk.head_dim)
         self.element = replace(comparison, got=comparison.got[row : row + 1, column : column + 1])
         self.error = self._excess(comparison.expected[row, column])
-        self.cache = np.empty((0, 0, 2 * walk.coff), np.float32) if cache is None else self._pick(cache)
+        self.cache = np.empty((0, 0, 2 * walk.coff), np.float32) if cache is None else self._pick(cache).copy()
 
     def _pick(self, values: Array) -> Array:
         return values[..., self.column :: self.call.walk.head_dim]
@@ -68,5 +68,8 @@ class Probe:
         values = vars(result) | {"state_cache_out": cache}
         if self.name not in values:
             values |= backward(projected, result.softmax_score, result.kv, fault.grad_stages).gradients
-        left = self._excess(as_table(self.name, values[self.name])[self.row, self.half])
+        table = as_table(self.name, values[self.name])
+        left = self._excess(table[self.row, self.half])
+        call.store(cache, call.optional_stores, result.rows)  # a ring may hold either
+        left = min(left, self._excess(table[self.row, self.half]))
         return 1.0 if left >= self.error else left / self.error

@@ -74,9 +74,9 @@ class ProductLimit:
         slack = self.slack[rows, None]
         z = (excess - self.flush * (slack != 0)) / self.column_norms - self.summation[rows, None]
         z = _over(np.where(slack == 0, excess, z), slack)
-        # A row that is too far as a whole is blamed on the elements that take more than their share.
+        # A row that is too far as a whole is blamed on its elements from the root mean square up.
         whole = _norms(np.where(np.isfinite(z), z, 0))[:, None] / self.sigma
-        return np.where(z > self._share, np.maximum(z, whole), z)
+        return np.where(z >= 0.999 * self._share * np.maximum(whole, 1), np.maximum(z, whole), z)
 
 
 Limit = ElementLimit | ProductLimit

@@ -35,9 +35,7 @@ def row_errors(
     new = np.zeros_like(result.rows) if new is None else new
     cache = np.zeros(cache_shape, FLOAT32) if earlier is None else earlier.cache.copy()
     history = exchange(call, cache, new)
-    if call.paging:
-        optional = call.paging.optional_stores(call.walk)
-        cache[optional.page, optional.row] = new[call.walk.token_at(optional.sequence, optional.position)]
+    call.store(cache, call.optional_stores, new)
     if "cache" in premises.allow:
         history = np.maximum(history, after_rounding(result.history, 0.0, call.io))
     return RowErrors(new, history, cache)
