@@ -5,16 +5,23 @@ import subprocess
 import sys
 import time
 
+# The tests run the benchmarks at toy sizes, to see that they work. The figures then mean nothing.
+TOY = bool(os.environ.get("BENCHMARK_TOY_SIZES"))
+
 
 def best(*works, runs=5):
     """The shortest time of each piece of work. They take turns, so that a slow moment hits them alike."""
     times = [[] for _ in works]
-    for _ in range(runs):
+    for _ in range(1 if TOY else runs):
         for work, taken in zip(works, times, strict=True):
             began = time.perf_counter()
             work()
             taken.append(time.perf_counter() - began)
     return [min(taken) for taken in times]
+
+
+def tokens(count):
+    return max(1, count // 64) if TOY else count
 
 
 def python(*words, cwd=None):

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from measure import best, command, python, show
+from measure import best, command, python, show, tokens
 
 import compressor_ref as cr
 from compressor_ref.backend import try_backend
@@ -18,10 +18,14 @@ from compressor_ref.testing import cases
 
 BASE = "th_c4a_bf16"
 PREFILL = {
-    "c4a 4096": {"lengths": [4096]},
-    "c4li 8192": {"lengths": [8192], "head_dim": 128},
-    "c128a 8192": {"lengths": [8192], "cmp_ratio": 128, "coff": 1},
-    "c4a, H=7168, 22 ragged": {"lengths": [2048] + [131] * 21, "start_pos": [0] + [77] * 21, "hidden": 7168},
+    "c4a 4096": {"lengths": [tokens(4096)]},
+    "c4li 8192": {"lengths": [tokens(8192)], "head_dim": 128},
+    "c128a 8192": {"lengths": [tokens(8192)], "cmp_ratio": 128, "coff": 1},
+    "c4a, H=7168, 22 ragged": {
+        "lengths": [tokens(2048)] + [tokens(131)] * 21,
+        "start_pos": [0] + [77] * 21,
+        "hidden": 7168,
+    },
 }
 DECODE = {"lengths": [1] * 256, "start_pos": list(range(100, 356)), "block_size": 8}
 BATCH = ("x", "wkv", "wgate", "cu_seqlens", "seqused", "start_pos", "cmp_ratio", "coff")
@@ -66,8 +70,10 @@ def operator():
         against_products(label, fields)
     for label in ("c4a 4096", "c4li 8192"):
         against_products(f"{label}, float16", PREFILL[label] | {"dtype": "float16"})
-    against_products("decode of 256, 50 MiB cache", DECODE | {"grad": False}, with_backward=False)
-    against_products("decode of 256, 1.0 GiB cache", DECODE | {"grad": False, "block_size": 512}, with_backward=False)
+    against_products("decode of 256, 24 MiB cache", DECODE | {"grad": False}, with_backward=False)
+    against_products(
+        "decode of 256, 1.0 GiB cache", DECODE | {"grad": False, "block_size": tokens(512)}, with_backward=False
+    )
 
 
 def verdict():
@@ -126,9 +132,12 @@ def scaling():
         return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
 
     sizes = {
-        "tokens (8192)": lambda n: {"lengths": [8192 * n]},
-        "sequences (512)": lambda n: {"lengths": [3] * 512 * n, "start_pos": [6] * 512 * n},
-        "calls (100)": lambda n: {"calls": "/".join(f"0:{at}+1,1:{at}+1" for at in range(100 * n)), "grad": False},
+        "tokens (8192)": lambda n: {"lengths": [tokens(8192) * n]},
+        "sequences (512)": lambda n: {"lengths": [3] * tokens(512) * n, "start_pos": [6] * tokens(512) * n},
+        "calls (100)": lambda n: {
+            "calls": "/".join(f"0:{at}+1,1:{at}+1" for at in range(tokens(100) * n)),
+            "grad": False,
+        },
     }
     for label, fields in sizes.items():
         small, large = best(lambda f=fields: job(f(1)), lambda f=fields: job(f(10)), runs=3)
@@ -143,7 +152,9 @@ def memory():
     """Needs about 10 GB of memory and 13 GB of disk."""
     save = "import sys, numpy as np; g = np.load('golden.npz'); np.savez('out.npz', **{k[9:]: g[k] for k in g if k.startswith('expected.')})"
     with TemporaryDirectory() as folder:
-        peaks = {"gen": command("gen", "--case", BASE, "--set", "lengths=131072", "-o", "golden.npz", cwd=folder)}
+        peaks = {
+            "gen": command("gen", "--case", BASE, "--set", f"lengths={tokens(131072)}", "-o", "golden.npz", cwd=folder)
+        }
         python("-c", save, cwd=folder)
         peaks["check"] = command("check", "out.npz", "--golden", "golden.npz", cwd=folder)
         size = Path(folder, "golden.npz").stat().st_size

@@ -38,7 +38,10 @@ def to_numpy(value: Any) -> Array:
 def as_member(value: Any) -> Member:
     if isinstance(value, Member):
         return value
-    array = to_numpy(value)
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
     return Member(array.shape, array.dtype, lambda: array)
 
 

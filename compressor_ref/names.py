@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from typing import Any
+from unicodedata import normalize
 
 from .errors import InputError, unknown
 
@@ -62,10 +63,10 @@ def choose(kind: str, typed: str, known: Iterable[str]) -> str:
 
 def words(typed: str | Iterable[str]) -> list[str]:
     """
-    >>> words(["a, b", "c d"]), words("[1, 2]")
+    >>> words(["a, b", "c d"]), words("[1\\uff0c 2]")  # with the comma of a Chinese keyboard
     (['a', 'b', 'c', 'd'], ['1', '2'])
     """
-    return re.findall(r"[^\s,\[\]()]+", typed if isinstance(typed, str) else " ".join(typed))
+    return re.findall(r"[^\s,\[\]()]+", normalize("NFKC", typed if isinstance(typed, str) else " ".join(typed)))
 
 
 def split_key(key: str) -> tuple[int | None, str]:

@@ -30,8 +30,11 @@ def cli(tmp_path, monkeypatch):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport():
     report = yield
     if report.skipped and os.environ.get("FAIL_ON_SKIP"):
         report.outcome, report.longrepr = "failed", f"skipped, and FAIL_ON_SKIP is set: {report.longrepr}"
     return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport  # a whole module may skip itself

@@ -141,6 +141,11 @@ def test_a_near_relative_of_a_known_fault_is_not_named(change, only):
     assert report.failures and not named(report), report
 
 
+def test_a_fault_is_named_though_an_output_is_missing():
+    golden = cr.generate("two_groups")
+    assert named(cr.check(golden, {"cmp_kv": planted(golden, FAULTS["ape_twice"])["cmp_kv"]})) == ["ape_twice"]
+
+
 def test_a_known_fault_with_one_more_wrong_value_is_not_named():
     golden = cr.generate("two_groups", **RESUMED)
     results = planted(golden, FAULTS["ape_twice"])

@@ -280,6 +280,14 @@ def test_finding_the_golden(cli, results):
     assert variant in cli("check", "out.npz", "--case", CASE, "--set", "seed=1", status=1).stdout
 
 
+def test_a_damaged_golden_on_the_shelf_blocks_only_a_failure(cli, results):
+    Path("goldens/other.npz").write_bytes(b"PK")
+    np.savez("out.npz", **results)
+    cli("check", "out.npz")
+    np.savez("out.npz", **right_results(cr.generate(CASE, seed=1)))
+    assert "goldens/other.npz is truncated" in one_line(cli("check", "out.npz", status=2))
+
+
 def test_a_wrong_shape_fails_once_the_golden_is_known(cli, results):
     np.savez(f"{CASE}.npz", **results | {"cmp_kv": results["cmp_kv"].T})
     assert "has shape [128, 10]" in cli("check", f"{CASE}.npz", status=1).stdout

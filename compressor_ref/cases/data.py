@@ -102,7 +102,7 @@ class _Draw:
         return values.reshape(shape)
 
 
-def _sixteen_bits(stream: np.random.PCG64, count: int) -> Array:
+def _sixteen_bits(stream: "np.random.PCG64", count: int) -> Array:
     return stream.random_raw(-(-count // 4)).astype("<u8", copy=False).view("<u2")[:count]
 
 

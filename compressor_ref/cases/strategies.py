@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from ..errors import InputError
@@ -30,9 +31,11 @@ class _Drawer:
         head_dim = self("head_dim", st.sampled_from([128] * 7 + [512]) if target else st.integers(1, 4))
         self("rope_head_dim", st.just(min(64, head_dim // 2 * 2)))
         coff = self("coff", st.sampled_from([2, 1]))
-        mode = self("cache_mode", st.sampled_from([1] if plain else [1, 2]))
         ratios = [4, 2, 8, 16, 32, 64, 128] if plain else [4, 2, 3, 5, 6, 7, 8, 12, 16, 24, 127, 128]
-        ratio = self("cmp_ratio", st.sampled_from(ratios) if target else st.integers(1, 7))
+        ratios = [self.fields["cmp_ratio"]] if "cmp_ratio" in self.fields else ratios if target else [*range(1, 8)]
+        ring_ratios = [ratio for ratio in ratios if coff * ratio - 1 <= self.fields.get("block_size", 1024)]
+        mode = self("cache_mode", st.sampled_from([1, 2] if ring_ratios and not plain else [1]))
+        ratio = self("cmp_ratio", st.sampled_from(ring_ratios if mode == 2 and ring_ratios else ratios))
         smallest = max(1, coff * ratio - 1) if mode == 2 else 1
         self("block_size", st.just(max(8, smallest)) | st.integers(smallest, smallest + 32))
         self("ape", st.sampled_from([True, True, False]))
@@ -75,7 +78,8 @@ def edge_cases(draw: st.DrawFn, /, target: str | None = "950", **fixed: Any) -> 
     field("start_pos", st.none() | st.tuples(*[starts] * batch))
     field("pages", st.sampled_from(["needed", "needed", "page0"]))
     has_backward = target != "a3" and field.fields.get("exit") != "rope" and (target is None or sum(lengths) > 0)
-    field("grad", st.booleans() if has_backward else st.just(False))
+    grad = field("grad", st.booleans() if has_backward else st.just(False))
+    assume(sum(lengths) or not (grad and target))  # a device's backward takes no empty tensor
     return field.case()
 
 

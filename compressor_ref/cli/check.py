@@ -42,8 +42,6 @@ def command(
     if several do, the one named in the result's file name.
     """
     from ..files.finding import Goldens
-    from ..files.reading import open_tensors
-    from ..verdict.check import check
 
     verdict, plots = options.verdict_options(**verdict), options.Plots(plot, len(results) > 1)
     with working_on("reading the golden"):
@@ -52,8 +50,7 @@ def command(
     for done, path in enumerate(results):
         try:
             with working_on(str(path), done, len(results)):
-                tensors = open_tensors(path)
-                report = check(goldens.for_result(path, tensors), tensors, **verdict)
+                report = goldens.check(path, **verdict)
                 text = json.dumps({"result": str(path), **report.as_json()}) if as_json else str(report)
         except InputError as error:
             complain(error if str(path) in str(error) else f"{path}: {error}")
@@ -70,7 +67,7 @@ def command(
             summary.append({"result": str(path), "verdict": "UNUSABLE"})
             continue
         click.echo(text)
-        plots.draw(report, path.resolve().stem if _stems_differ(results) else str(done + 1))
+        plots.draw(report, path.absolute().stem if _stems_differ(results) else str(done + 1))
         status = max(status, PASSED if report.passed else WRONG if report.failures else UNUSABLE)
         cells = {name: {"fail": "FAIL", "not_checked": "-"}.get(each, each) for name, each in report.statuses.items()}
         summary.append({"result": str(path), "case": report.golden.name, "verdict": report.verdict, **cells})
@@ -82,7 +79,7 @@ def command(
 
 
 def _stems_differ(results: list[Path]) -> bool:
-    return len({path.resolve().stem for path in results}) == len(results)
+    return len({path.absolute().stem for path in results}) == len(results)
 
 
 def _named_golden(path: Path | None, name: str | None, changes: dict[str, Any], max_gib: float) -> "Golden | None":

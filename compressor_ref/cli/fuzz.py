@@ -65,6 +65,8 @@ def command(
             smallest = hypothesis.find(
                 edge_cases(target or "950", **changes), fails, settings=settings, random=Random(seed)
             )
+        except hypothesis.errors.Unsatisfiable:
+            raise InputError("no batch with those --set values is within the device's limits") from None
         except hypothesis.errors.NoSuchExample:
             counts = Counter(statuses.values())
             if not counts["pass"]:

@@ -45,7 +45,7 @@ def command(
     if inputs:
         if patterns or tags or everything or changes:
             raise InputError("--inputs takes the place of a case, so it goes without --case, --tag, --all and --set")
-        path = _destination(output, inputs.resolve().stem, chosen, several=False)
+        path = _destination(output, inputs.absolute().stem, chosen, several=False)
         if path.resolve() == inputs.resolve():
             raise InputError(f"the golden would replace {inputs}, its own source; choose another path with -o")
         with working_on(str(inputs)):

@@ -1,6 +1,7 @@
 """Which golden a result file belongs to."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,9 @@ from ..members import Member, by_name
 from ..names import GOLDENS, RESULTS, call_prefix
 from ..reference.api import float_dtype
 from ..reference.arrays import widen
+from ..verdict.check import check
 from ..verdict.expect import precision
+from ..verdict.report import Report
 from ..verdict.results import accepted_shapes, holds_inputs, readings, results_by_call, shape_problem
 from .golden_file import input_hash, input_tensors, read_meta
 from .reading import MANIFEST, open_tensors
@@ -30,22 +33,25 @@ class Goldens:
     def _shelf(self) -> "Shelf":
         return Shelf(Path(GOLDENS))
 
-    def for_result(self, path: Path, tensors: Mapping[str, Any]) -> Golden:
-        """The named golden; else that of the result's own inputs; else the one on the shelf that fits."""
+    def check(self, path: Path, **options: Any) -> Report:
+        """Judges a result by the named golden; else by its own inputs; else by the golden on the shelf that fits."""
+        tensors = open_tensors(path)
         names, own_inputs = {name for _, name in by_name(tensors)}, holds_inputs(tensors)
         if names.isdisjoint(RESULTS if own_inputs else (*RESULTS, "state_cache")):
             is_golden = any("expected." in str(key) for key in tensors)
-            raise InputError(
-                f"nothing to check: {path} {'is a golden, not a result; it ' * is_golden}holds no output such as cmp_kv"
-            )
+            what = "is a golden, not a result" if is_golden else "holds no output such as cmp_kv"
+            raise InputError(f"nothing to check: {path} {what}")
         if own_inputs and not self.named:
-            return golden_of_own_inputs(path, tensors, self.dtype)
+            return check(golden_of_own_inputs(path, tensors, self.dtype), tensors, **options)
         golden = self.named or load(self._shelf.find(path, tensors))
         if self.dtype and float_dtype(self.dtype).name != golden.dtype:
             raise InputError(f"--dtype is {self.dtype}, but {golden.label} is a {golden.dtype} golden")
         if own_inputs:
             _refuse_other_inputs(path, tensors, golden)
-        return golden
+        report = check(golden, tensors, **options)
+        if report.failures and not self.named and not _mentioned(golden.name, path):
+            self._shelf.refuse_unreadable()  # the result may be right, for the golden that cannot be read
+        return report
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +83,11 @@ class Candidate:
     def name_length_in(self, result: Path) -> int:
         """How much of the result's file name is this golden's name."""
         names = (self.meta["case"], self.path.stem if self.path.is_file() else self.path.name)
-        return max((len(name) for name in names if name.lower() in result.resolve().name.lower()), default=0)
+        return max((len(name) for name in names if _mentioned(name, result)), default=0)
+
+
+def _mentioned(name: str, result: Path) -> bool:
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", result.absolute().name, re.IGNORECASE))
 
 
 class Shelf:
@@ -96,21 +106,23 @@ class Shelf:
                 except InputError as error:
                     self.unreadable[path] = error
 
+    def refuse_unreadable(self, matters: Callable[[Path], bool] = lambda _: True) -> None:
+        for path, error in self.unreadable.items():
+            if matters(path):
+                raise InputError(f"{error}; make it again, remove it, or name the golden with --golden")
+
     def find(self, result: Path, tensors: Mapping[str, Any]) -> Path:
         """The golden whose shapes fit. Where several do, or none, the one named in the result's file name."""
         misfits = {each: each.misfits(tensors) for each in self.candidates}
         fitting = [each for each in self.candidates if not misfits[each]]
+        pool = fitting or self.candidates
+        longest = max((each.name_length_in(result) for each in pool), default=0)
+        self.refuse_unreadable(lambda path: _mentioned(path.stem, result) and len(path.stem) > longest)
+        chosen = [each for each in pool if each.name_length_in(result) == longest] if longest else fitting
         # One golden in several formats is still one golden.
-        distinct = len({each.meta["inputs_sha256"] for each in fitting})
-        longest = max((each.name_length_in(result) for each in self.candidates), default=0)
-        for path, error in self.unreadable.items():
-            # It may be the very golden that was meant, unless the result names another.
-            if not longest or (path.stem.lower() in result.name.lower() and len(path.stem) > longest):
-                raise InputError(f"{error}; make it again, remove it, or name the golden with --golden")
-        named = [each for each in self.candidates if longest and each.name_length_in(result) == longest]
-        for chosen in ([each for each in fitting if each in named], named, fitting if distinct == 1 else []):
-            if len({each.meta["inputs_sha256"] for each in chosen}) == 1:
-                return chosen[0].path
+        if len({each.meta["inputs_sha256"] for each in chosen}) == 1:
+            return chosen[0].path
+        self.refuse_unreadable(lambda _: not fitting)
         if fitting:
             listed = [str(each.path) for each in fitting[:12]] + ["..."] * (len(fitting) > 12)
             problem = f"{len(fitting)} goldens fit {result}: {', '.join(listed)}"
@@ -128,7 +140,7 @@ def golden_of_own_inputs(path: Path, tensors: Mapping[str, Any], dtype: str | No
         meta = read_meta(path, tensors)
     except InputError:
         meta = {}
-    golden = golden_for(tensors, dtype or meta.get("dtype"), name=path.resolve().stem)
+    golden = golden_for(tensors, dtype or meta.get("dtype"), name=path.absolute().stem)
     if meta and meta.get("inputs_sha256") == input_hash(input_tensors(golden.calls)):
         return replace(golden, name=meta["case"])
     return golden

@@ -120,10 +120,13 @@ def _tokens(inputs: Inputs, name: str, columns: str, dtypes: set[DType]) -> Arra
     return tensor(inputs, name, shape, dtypes)
 
 
-def _integer(inputs: Inputs, name: str, lowest: int, highest: int = INT32_MAX) -> int:
+def _scalar(inputs: Inputs, name: str) -> Any:
     value = inputs.get(name)
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def _integer(inputs: Inputs, name: str, lowest: int, highest: int = INT32_MAX) -> int:
+    value = _scalar(inputs, name)
     if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
         rule = "1 or 2" if highest == 2 else f"an integer from {lowest} to {highest}"
         raise InputError(f"{name} is {value!r}, but must be {rule}")
@@ -186,7 +189,7 @@ def _rope(inputs: Inputs, call: Call) -> Rope:
     size = _integer(inputs, "rope_head_dim", 0)
     if size % 2 or size > walk.head_dim:
         raise InputError(f"rope_head_dim is {size}, but must be even and at most D = {walk.head_dim}")
-    eps = inputs.get("norm_eps")
+    eps = _scalar(inputs, "norm_eps")
     if not isinstance(eps, Real) or not isfinite(eps) or eps < 0:
         raise InputError(f"norm_eps is {eps!r}, but must be a number from 0 up")
     weight = widen(tensor(inputs, "norm_weight", (walk.head_dim,), dtypes), call.working)

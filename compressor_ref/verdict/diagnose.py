@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .report import Report
 
 BUDGET = 5.0  # in `_cost`'s estimate of seconds on two cores. It is not a clock, so every machine says the same.
+RUN_COST = 1e-4  # of a turn of the reference's loop, however narrow its rows
 BACKWARD = RESULT_SETS["backward"]
 
 
@@ -33,7 +34,7 @@ class Diagnosis:
     complete: bool = True  # false if the case was too large to try everything
 
     def lines(self) -> list[str]:
-        lines = [f"matches a known fault, {fault.name}: {fault.sentence} ({fault.source})" for fault in self.faults]
+        lines = [f"matches a known fault: {fault.sentence} ({fault.name}; {fault.source})" for fault in self.faults]
         for option in self.allow:
             what = " and ".join(ALLOWANCES[name] for name in option.split(","))
             lines.append(f"passes with --allow {option}: use that only if the kernel is meant to have {what}")
@@ -42,10 +43,11 @@ class Diagnosis:
         return lines + self.symptoms
 
 
+@np.errstate(all="ignore")
 def diagnose(report: "Report") -> Diagnosis:
     diagnosis = Diagnosis()
-    if all(finding.misfit or finding.stray_rows.size for finding in report.failures):
-        search = _Search(report)
+    search = _Search(report)
+    if search.wrong:
         diagnosis.faults = search.faults()
         if diagnosis.faults:
             diagnosis.allow = [search.option([each.allowance]) for each in diagnosis.faults if each.allowance]
@@ -61,15 +63,18 @@ def _cost(call: Call) -> float:
     passes, tokens, width = 1 + 2 * (call.d_cmp_kv is not None), len(call.walk.used_tokens), 2 * call.walk.width
     hidden = call.source.x.shape[1] if isinstance(call.source, Tokens) else 0
     elements = (tokens + width) * hidden + 5 * tokens * width
-    return 1e-3 + passes * (1e-11 * tokens * width * hidden + 2e-9 * elements + 1e-4 * len(call.walk.runs))
+    return 1e-3 + passes * (1e-11 * tokens * width * hidden + 2e-9 * elements + RUN_COST * len(call.walk.runs))
 
 
 class _Search:
     def __init__(self, report: "Report") -> None:
         self.report, self.golden, self.results = report, report.golden, report.judge.results
         self.left, self.complete = BUDGET, True
-        self.failed = {finding.name for finding in report.failures}
-        judged = [name for name, status in report.statuses.items() if status != "not_checked"]
+        # An output that is missing, or has the wrong shape, has no values to reproduce.
+        unread = {finding.name for finding in report.failures if not finding.located}
+        self.wrong = [finding for finding in report.failures if finding.name not in unread]
+        self.failed = {finding.name for finding in self.wrong}
+        judged = [name for name, status in report.statuses.items() if status != "not_checked" and name not in unread]
         # The backward is a kernel of its own, and may have been fed right saved tensors.
         self.backward = bool(self.failed & set(BACKWARD))
         self.judged = [name for name in judged if self.backward or name not in BACKWARD]
@@ -97,8 +102,13 @@ class _Search:
             return []
         if any(finding.unjudged and finding.name in self.failed for finding in self.report.findings):
             return []  # bounds that say little would let almost any fault match
-        named = [fault for fault in FAULTS.values() if fault.change_results and self._reproduces(fault)]
-        return named + [fault for fault in self._suspects() if self._reproduces(fault)]
+        of_results = [fault for fault in FAULTS.values() if self.failed <= set(fault.touches)]
+        named = []
+        for fault in (*of_results, *self._suspects()):
+            if self._reproduces(fault):
+                named.append(fault)
+                self.left = min(self.left, BUDGET / 5)  # others that give the same result are worth less waiting
+        return named
 
     def _suspects(self) -> list[Fault]:
         """The faults that are worth a whole run, the likeliest first."""
@@ -106,6 +116,10 @@ class _Search:
         if not self.backward:
             suspects = [fault for fault in suspects if fault.grad_stages == GradStages()]
         first, rope = self.calls[0], self.calls[0].call.rope
+        pooling = sum(bool(span.groups) for span in first.call.walk.spans)
+        if max(_cost(first.call), len(suspects) * RUN_COST * pooling) > BUDGET:
+            self.complete = False
+            return []
         if len(self.calls) > 1:
             return suspects
         if name := next((name for name in SEPARABLE if name in self.failed and not (rope and name == "cmp_kv")), None):
@@ -117,7 +131,7 @@ class _Search:
         return sorted(suspects, key=lambda fault: not _changes_rope(fault, first.call))
 
     def _probe(self, name: str) -> Probe:
-        finding = next(finding for finding in self.report.failures if finding.name == name)
+        finding = next(finding for finding in self.wrong if finding.name == name)
         comparison, _ = Judge(self.results).comparison(0, name, self.golden.expected[0])
         if finding.misfit:
             row, column = finding.misfit.row, finding.misfit.column
@@ -135,10 +149,10 @@ class _Search:
                 if expected is None or not self._unwritten_rows_fit(index, expected):
                     return False
                 changed |= expected is not self.calls[index]
-                if not changed and index >= self.report.failures[0].call:
+                if not changed and index >= self.wrong[0].call:
                     return False
                 if fault.blank:
-                    expected = self._filled(expected)
+                    expected = self._filled(expected, fault)
                 if any(finding.failed for finding in self._findings(judge, index, expected)):
                     return False
         except InputError:
@@ -160,12 +174,16 @@ class _Search:
         names = [name for name in BY_OUTPUT_ROW if name in self.judged and rows.size]
         return all(constant(self.results.table(index, name)[rows]) for name in names)
 
-    def _filled(self, expected: Expected) -> Expected:
+    def _filled(self, expected: Expected, fault: Fault) -> Expected:
         """Unwritten memory holds one value throughout, whichever the backend filled it with."""
-        misfit = self.report.failures[0].misfit
+        misfit = self.wrong[0].misfit
         fill = np.float32(misfit.got if misfit else np.nan)
-        values = {name: np.where(np.isnan(each), fill, each) for name, each in expected.values.items()}
-        return replace(expected, values=values)
+        values = {
+            name: np.where(np.isnan(each), fill, each)
+            for name, each in expected.values.items()
+            if name in fault.touches
+        }
+        return replace(expected, values=expected.values | values)
 
     def option(self, names: Iterable[str]) -> str:
         return ",".join(sorted({*self.results.allow, *names}))

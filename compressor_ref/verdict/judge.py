@@ -34,6 +34,11 @@ class Finding:
     def failed(self) -> bool:
         return self.status in ("fail", "missing")
 
+    @property
+    def located(self) -> bool:
+        """Whether it has wrong values, as opposed to none or unreadable ones."""
+        return bool(self.misfit or self.stray_rows.size)
+
 
 @dataclass(frozen=True)
 class Results:

@@ -45,11 +45,12 @@ def symptoms(report: "Report") -> Iterator[str]:
     findings = {finding.name: finding for finding in report.findings if finding.call == index}
     staged = [findings[name] for name in STAGES if name in findings]
     for finding in staged:
-        if finding.status == "fail" and _wrong_sixteen_bits(judge.results, expected, finding):
+        mostly_wrong = finding.problem or (finding.misfit and 2 * finding.misfit.count > finding.values)
+        if mostly_wrong and _wrong_sixteen_bits(judge.results, expected, finding):
             io = expected.call.io
             yield f"{finding.name} holds {io} bits read as {_other(expected.call)}; save them as uint16, or widen first"
             return
-    wrong = [finding for finding in staged if finding.failed and (finding.misfit or finding.stray_rows.size)]
+    wrong = [finding for finding in staged if finding.failed and finding.located]
     if not wrong:
         return
     first = wrong[0]

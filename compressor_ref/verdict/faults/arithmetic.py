@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...names import RESULT_SETS
 from ...reference.arrays import BFLOAT16, FLOAT16, Array, DType, rounded
 from ...reference.call import Call, Tokens
 from ...reference.forward import add_ape, exchange, pool, project, weighted_sum
@@ -156,13 +157,13 @@ def no_maximum_subtracted(call: Call, kv: Array, scores: Array) -> tuple[Array, 
     return weights, weighted_sum(weights, kv)
 
 
-@fault("results")
+@fault("results", touches=("cmp_kv",))
 def cast_truncates(call: Call, values: Values) -> Values:
     """The final cast to io truncates instead of rounding."""
     return {"cmp_kv": truncated(values["cmp_kv"], call.io)}
 
 
-@fault("results", "CANN ops-transformer PR 9763")
+@fault("results", "CANN ops-transformer PR 9763", touches=("cmp_kv",))
 def column_tiles_misaligned(call: Call, values: Values) -> Values:
     """Columns are pooled in tiles of 4096/r, and each tile is read from the multiple of 64 below its start."""
     columns, width = np.arange(call.walk.head_dim), max(1, 4096 // call.walk.ratio)
@@ -171,14 +172,14 @@ def column_tiles_misaligned(call: Call, values: Values) -> Values:
     return {"cmp_kv": values["cmp_kv"][..., columns - columns // width * width % 64]}
 
 
-@fault("results")
+@fault("results", touches=RESULT_SETS["saved"])
 def saved_rows_stacked(call: Call, values: Values) -> Values:
     """The saved windows hold the previous group above the current one, instead of interleaved."""
     order = np.argsort(np.arange(call.walk.window_shape[0]) % call.walk.coff, kind="stable")
     return {name: values[name][..., order, :] for name in ("softmax_score", "kv") if name in values}
 
 
-@fault("results")
+@fault("results", touches=RESULT_SETS["saved"])
 def kv_saved_weighted(call: Call, values: Values) -> Values:
     """kv is saved after it is multiplied by the softmax."""
     return {"kv": values["kv"] * values["softmax_score"]} if "kv" in values else {}

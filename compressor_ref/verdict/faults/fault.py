@@ -29,13 +29,14 @@ class Fault:
     stages: Stages = Stages()
     grad_stages: GradStages = GradStages()
     change_results: Callable[[Call, Values], Values] | None = None  # returns those that it changes
+    touches: tuple[str, ...] = ()  # the results that `change_results` may read or change
     blank: bool = False  # its NaN stands for memory that was never written
     allowance: str | None = None  # the --allow that accepts it, if it is deliberate
 
     def run(self, golden: Sequence[Expected], cache: Array | None, premises: Premises | None) -> Iterator[Expected]:
         """What a kernel with this fault gives in each call. Raises InputError where it would leave its page table."""
         if self.change_results:
-            return (_with_changed_results(self.change_results, expected) for expected in golden)
+            return (_with_changed_results(self.change_results, self.touches, expected) for expected in golden)
         calls = [self.change_call(each.call) if self.change_call else each.call for each in golden]
         return expect(calls, cache, "kv" in golden[0].values, premises, self.stages, self.grad_stages)
 
@@ -63,14 +64,16 @@ def fault(kind: str, source: str = PLAUSIBLE, **traits: Any) -> Callable[[Functi
 
 
 @np.errstate(all="ignore")
-def _with_changed_results(change: Callable[[Call, Values], Values], expected: Expected) -> Expected:
+def _with_changed_results(
+    change: Callable[[Call, Values], Values], touches: Sequence[str], expected: Expected
+) -> Expected:
     """The limits follow the values: they are how far the changed results move while the true ones stay in bounds."""
     changed, limits = change(expected.call, expected.values), dict(expected.limits)
     if not changed:
         return expected
     outward = {}
     for name, limit in limits.items():
-        if isinstance(limit, ElementLimit) and limit.bound.ndim:
+        if name in touches and isinstance(limit, ElementLimit) and limit.bound.ndim:
             outward[name] = np.copysign(limit.bound.reshape(expected.values[name].shape), expected.values[name])
     ends = [
         change(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...names import RESULT_SETS
 from ...reference.arrays import Array, widen
 from ...reference.backward import ape_gradient, products, row_gradients, scatter, window_gradients
 from ...reference.call import Call, Tokens
@@ -19,13 +20,13 @@ def _nan_in_tokens(values: Values, tokens: Array) -> Values:
     return changed
 
 
-@fault("results", "NVIDIA/cudnn-frontend#427", blank=True)
+@fault("results", "NVIDIA/cudnn-frontend#427", touches=BY_TOKEN, blank=True)
 def gradient_rows_unwritten(call: Call, values: Values) -> Values:
     """The gradient of a token in no finished window is left unwritten, instead of zero."""
     return _nan_in_tokens(values, np.setdiff1d(np.arange(call.walk.token_count), call.walk.pooled_tokens))
 
 
-@fault("results", "NVIDIA-NeMo/Automodel#2731")
+@fault("results", "NVIDIA-NeMo/Automodel#2731", touches=RESULT_SETS["backward"])
 def masked_window_nan(call: Call, values: Values) -> Values:
     """A window of nothing but pad tokens gives NaN, which the backward spreads."""
     walk = call.walk

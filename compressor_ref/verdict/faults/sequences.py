@@ -196,7 +196,7 @@ def halves_swapped(call: Call, run: Run, new: Array, history: Array, masked: flo
     return gather(call, own, new, history, masked)
 
 
-@fault("results")
+@fault("results", touches=("cmp_kv",))
 def mask_multiplies(call: Call, values: Values) -> Values:
     """Group 0's missing rows are loaded from the tokens before it and multiplied by 0, which lets a NaN through."""
     tokens = next(iter(vars(call.source).values()))

@@ -1,0 +1,59 @@
+"""Every code block in the README and docs/ runs, and what a console block shows is what it prints."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.helpers import ROOT
+
+from compressor_ref.cases.catalogue import TAGS
+from compressor_ref.cases.fields import FIELDS
+from compressor_ref.names import ALLOWANCES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STACKS = {"torch": find_spec("torch"), "jax": find_spec("jax"), "g++": shutil.which("g++")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path):
+    for folder in ("examples", "benchmarks", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "BENCHMARK_TOY_SIZES": "1"}, "text": True}
+    absent = set()
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
+        if missing := {stack for stack, found in STACKS.items() if stack in code and not found}:
+            absent |= missing
+        elif language == "console":
+            for step in re.split(r"^\$ ", code, flags=re.M)[1:]:
+                command, *shown = step.splitlines()
+                printed = subprocess.run(["bash", "-c", command], stdout=subprocess.PIPE, **options)
+                assert printed.returncode == any(line.startswith("FAIL") for line in shown)
+                assert printed.stdout.splitlines() == shown
+        elif "python3 -m venv" not in code:  # .ci/run runs the two lines that install
+            subprocess.run(
+                {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language] + [code], check=True, **options
+            )
+    if absent:
+        pytest.skip(f"the other blocks ran, but some need {', '.join(sorted(absent))}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(("page", "names"), [("cases.md", (*FIELDS, *TAGS)), ("verdict.md", ALLOWANCES)])
+def test_nothing_is_left_out(page, names):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    assert [name for name in names if f"`{name}`" not in text] == []
