@@ -6,6 +6,7 @@ env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/run.py [operator 
 import sys
 import time
 import tracemalloc
+from compileall import compile_dir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -95,6 +96,7 @@ def verdict():
 
 
 def commands():
+    compile_dir(Path(cr.__file__).parent, quiet=1)  # as pip does when it installs
     with TemporaryDirectory() as folder:
         np.savez(Path(folder, "out.npz"), **library_results(cr.generate(BASE).inputs))
         for words in (["--help"], ["list"], ["gen", "--case", BASE], ["check", "out.npz"]):
@@ -132,7 +134,8 @@ def scaling():
         return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
 
     sizes = {
-        "tokens (8192)": lambda n: {"lengths": [tokens(8192) * n]},
+        "tokens (8192, H=1024)": lambda n: {"lengths": [tokens(8192) * n]},
+        "tokens (2048, c4a)": lambda n: {"lengths": [tokens(2048) * n], "hidden": 4096, "head_dim": 512},
         "sequences (512)": lambda n: {"lengths": [3] * tokens(512) * n, "start_pos": [6] * tokens(512) * n},
         "calls (100)": lambda n: {
             "calls": "/".join(f"0:{at}+1,1:{at}+1" for at in range(tokens(100) * n)),
@@ -150,7 +153,10 @@ def scaling():
 
 def memory():
     """Needs about 10 GB of memory and 13 GB of disk."""
-    save = "import sys, numpy as np; g = np.load('golden.npz'); np.savez('out.npz', **{k[9:]: g[k] for k in g if k.startswith('expected.')})"
+    save = (
+        "import numpy as np; golden = np.load('golden.npz'); "
+        "np.savez('out.npz', **{key[9:]: golden[key] for key in golden if key.startswith('expected.')})"
+    )
     with TemporaryDirectory() as folder:
         peaks = {
             "gen": command("gen", "--case", BASE, "--set", f"lengths={tokens(131072)}", "-o", "golden.npz", cwd=folder)

@@ -122,7 +122,8 @@ def test_gradients_equal_finite_differences(coff, layout):
         np.testing.assert_allclose(got[f"d_{name}"], slopes, atol=1e-7, err_msg=name)
 
 
-def test_long_sequences_are_the_same_in_pieces():
+def test_long_sequences_are_the_same_in_pieces(monkeypatch):
+    monkeypatch.setattr("compressor_ref.reference.arrays.CACHE_PIECE", 4096)
     # Longer than a piece of any stage, with a gap that makes one piece of tokens non-contiguous.
     fields = {"lengths": [2500, 2300], "seqused": [2401, 2300], "start_pos": [0, 7], "hidden": 4, "head_dim": 16}
     inputs = in_float64(cr.generate("two_groups", cmp_ratio=3, **fields).inputs)

@@ -1,6 +1,6 @@
 """The inputs of a case, bit-identical on every machine and NumPy version.
 
-Every value is looked up in a table by 16 bits of the raw PCG64 stream. NumPy promises that stream, but not its
+Every value is looked up in a table by 8 or 16 bits of the raw PCG64 stream. NumPy promises that stream, but not its
 distributions.
 """
 
@@ -87,28 +87,31 @@ class _Draw:
         else:
             # Products of H such numbers add up exactly in float32: H·63·64/3 is under 2²⁴ up to H = 10240.
             limit = 63 if case.hidden <= 10240 else max(1, isqrt(61**2 * 10240 // case.hidden))
-            unit, self.fine = _whole(limit) / 32, (_whole(2**14 - 1) * FINE_GRID).astype(FLOAT32)
+            unit, self.fine = _whole(limit, 256) / 32, (_whole(2**14 - 1, TABLE) * FINE_GRID).astype(FLOAT32)
             variance = case.hidden * (limit * (limit + 1) // 3) ** 2 // 32**2
-            weights = _whole(limit) / 2 ** (variance.bit_length() // 2)  # projections of order 1
+            weights = _whole(limit, 256) / 2 ** (variance.bit_length() // 2)  # projections of order 1
         self.io, self.weights = (values.astype(FLOAT32).astype(io) for values in (unit, weights))
         self.tokens = {"x": self.io, "projected": self.fine, "projected_io": self.fine.astype(io)}[case.entry]
 
     def __call__(self, name: str, table: Array, shape: tuple[int, ...]) -> Array:
         stream = np.random.PCG64([self.seed, crc32(name.encode())])
-        values = np.empty(prod(shape), table.dtype)
+        dtype, count = table.dtype, prod(shape)
+        if len(table) == 256:  # two values for each lookup, which halves the time
+            table = np.stack([np.tile(table, 256), table.repeat(256)], axis=1).view(np.uint32).ravel()
+        values = np.empty(-(-count * dtype.itemsize // table.itemsize), table.dtype)
         for begin in range(0, len(values), CACHE_PIECE):
             piece = values[begin : begin + CACHE_PIECE]
             np.take(table, _sixteen_bits(stream, len(piece)), mode="wrap", out=piece)
-        return values.reshape(shape)
+        return values.view(dtype)[:count].reshape(shape)
 
 
 def _sixteen_bits(stream: "np.random.PCG64", count: int) -> Array:
     return stream.random_raw(-(-count // 4)).astype("<u8", copy=False).view("<u2")[:count]
 
 
-def _whole(limit: int) -> Array:
+def _whole(limit: int, size: int) -> Array:
     """A table of the whole numbers in [-limit, limit], with mean 0."""
-    half = np.minimum((np.arange(TABLE // 2, dtype=np.int64) * (2 * limit + 1) + TABLE // 2) // TABLE, limit)
+    half = (np.arange(size // 2, dtype=np.int64) * (2 * limit + 1) + size // 2) // size
     return np.concatenate([half, -half]).astype(np.float64)
 
 

@@ -15,7 +15,7 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-CACHE_PIECE = 1 << 16  # elements: a few float32 arrays of this size stay in a core's cache
+CACHE_PIECE = 1 << 17  # elements: a few float32 arrays of this size stay in a core's cache
 PRODUCT_PIECE = 2048  # tokens: enough to run a matrix product at full speed
 
 
