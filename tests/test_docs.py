@@ -11,12 +11,18 @@ from pathlib import Path
 import pytest
 from support.helpers import ROOT
 
-from compressor_ref.cases.catalogue import TAGS
+from compressor_ref.cases.catalogue import CATALOGUE, TAGS
 from compressor_ref.cases.fields import FIELDS
 from compressor_ref.names import ALLOWANCES
+from compressor_ref.verdict.faults import FAULTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STACKS = {"torch": find_spec("torch"), "jax": find_spec("jax"), "g++": shutil.which("g++")}
+
+
+def to_four_places(lines):
+    """The last digits of exp differ between processors."""
+    return [re.sub(r"(\.\d{4})\d+", r"\1", line) for line in lines]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,11 +40,11 @@ def test_code_blocks(page, tmp_path):
                 command, *shown = step.splitlines()
                 printed = subprocess.run(["bash", "-c", command], stdout=subprocess.PIPE, **options)
                 assert printed.returncode == any(line.startswith("FAIL") for line in shown)
-                assert printed.stdout.splitlines() == shown
-        elif "python3 -m venv" not in code:  # .ci/run runs the two lines that install
-            subprocess.run(
-                {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language] + [code], check=True, **options
-            )
+                assert to_four_places(printed.stdout.splitlines()) == to_four_places(shown)
+        else:
+            code = re.sub(r"^python3 -m venv .*&& (pytest .*)?", "", code)  # .ci/run runs the lines that install
+            program = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language]
+            subprocess.run([*program, code], check=True, **options)
     if absent:
         pytest.skip(f"the other blocks ran, but some need {', '.join(sorted(absent))}")
 
@@ -57,3 +63,8 @@ def test_links(page):
 def test_nothing_is_left_out(page, names):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_readme_counts_right():
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"{len(CATALOGUE)} cases" in text and f"{len(FAULTS)} known faults" in text

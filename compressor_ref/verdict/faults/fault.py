@@ -17,7 +17,7 @@ from ..expect import Expected, as_table, expect
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Values = dict[str, Array]
-PLAUSIBLE = "plausible; no report found"
+PLAUSIBLE = "plausible, with no report"
 
 
 @dataclass(frozen=True)
