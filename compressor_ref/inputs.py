@@ -7,7 +7,7 @@ import numpy as np
 
 from . import names
 from .errors import InputError
-from .members import Key, as_member, by_name
+from .members import Key, as_member, by_name, holds_inputs
 from .reference.api import float_dtype
 from .reference.arrays import BFLOAT16, CACHE_PIECE, FLOAT16, FLOAT32, FLOAT64, Array, DType, widen
 from .reference.cache import warn_of_page_zero
@@ -19,6 +19,10 @@ IN_IO = (*names.TOKEN_INPUTS, "d_cmp_kv")
 IN_FLOAT32_OR_IO = (*names.PROJECTED_INPUTS, *names.ROPE_INPUTS)
 SCALARS = (*names.SCALARS, *names.ROPE_SCALARS, "state_cache_stride_dim0")
 SIXTEEN_BITS = (np.dtype(np.uint16), np.dtype(np.int16))
+
+
+class UntoldDtypeError(InputError):
+    """The inputs are widened or raw bits, and could be of either io dtype."""
 
 
 def operator_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def users_calls(tensors: Mapping[str, Any], dtype: Any) -> tuple[str, list[dict[
     if dtype is None and stated is not None:
         dtype = stated if isinstance(stated, str | np.dtype | type) else as_member(stated).read().item()
     arrays = {key: _read(key[1], value) for key, value in named.items() if key[1] in names.INPUTS}
-    if not any(name in ("x", "kv_proj") for _, name in arrays):
+    if not holds_inputs(arrays):
         raise InputError("the inputs hold neither x nor kv_proj")
     if dtype is None:
         results = (as_member(value) for (_, name), value in named.items() if name in ("cmp_kv", "d_x"))
@@ -151,7 +155,7 @@ def _infer_io(arrays: Mapping[Key, Any], results: Iterable[Array]) -> DType:
     if len(fitting) == 2 and results and all(value.dtype in (FLOAT32, FLOAT64) for value in results):
         fitting = [dtype for dtype in fitting if all(narrowed(value, dtype) is not None for value in results)]
     if len(fitting) != 1:
-        raise InputError(
+        raise UntoldDtypeError(
             "the arrays do not tell whether the kernel's io dtype is bfloat16 or float16; "
             "say it with --dtype bfloat16 (dtype= in Python)"
         )

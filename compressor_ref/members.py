@@ -60,3 +60,7 @@ def by_name(tensors: Mapping[str, Any]) -> dict[Key, Any]:
             raise InputError(f"{spelled[call, name]!r} and {typed!r} both mean {name}; keep one of them")
         named[call, name], spelled[call, name] = value, typed
     return named
+
+
+def holds_inputs(named: Mapping[Key, Any]) -> bool:
+    return any(name in ("x", "kv_proj") for _, name in named)

@@ -10,12 +10,12 @@ from support.kernels import KERNELS
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
 from compressor_ref.cases.catalogue import CATALOGUE, OPT_IN_TAGS, SMOKE
-from compressor_ref.verdict import diagnose
+from compressor_ref.verdict import diagnosis
 from compressor_ref.verdict.faults import FAULTS
 from compressor_ref.verdict.plant import catches, planted
 
 CLAIMS = [(entry.name, fault) for entry in CATALOGUE.values() for fault in entry.catches]
-ROPE_FAULTS = {fault for case, fault in CLAIMS if "rope" in CATALOGUE[case].tags}
+ROPE_FAULTS = {name for name, fault in FAULTS.items() if fault.after_pooling}
 RESUMED = {"lengths": [41, 30, 18], "start_pos": [0, 6, 9]}
 
 
@@ -141,6 +141,13 @@ def test_a_near_relative_of_a_known_fault_is_not_named(change, only):
     assert report.failures and not named(report), report
 
 
+def test_a_fault_is_named_on_canns_own_kind_of_data():
+    inputs = cr.generate("two_groups", data="normal", hidden=4096, **RESUMED).inputs
+    golden = cr.golden_for(inputs | {name: inputs[name] * inputs[name].dtype.type(64) for name in ("wkv", "wgate")})
+    report = cr.check(golden, call_backend(lambda **i: KERNELS["blas"](**i | {"ape": None}), golden))
+    assert report.unjudged and named(report) == ["ape_dropped"]
+
+
 def test_a_fault_is_named_though_an_output_is_missing():
     golden = cr.generate("two_groups")
     assert named(cr.check(golden, {"cmp_kv": planted(golden, FAULTS["ape_twice"])["cmp_kv"]})) == ["ape_twice"]
@@ -170,7 +177,7 @@ def test_bfloat16_bits_read_as_float16(saved_as):
 
 def test_diagnosis_runs_only_when_a_failed_report_is_shown(monkeypatch):
     golden, runs = cr.generate("two_groups"), []
-    monkeypatch.setattr(diagnose, "diagnose", lambda report: runs.append(report) or diagnose.Diagnosis())
+    monkeypatch.setattr(diagnosis, "diagnose", lambda report: runs.append(report) or diagnosis.Diagnosis())
     str(cr.check(golden, right_results(golden)))
     failed = cr.check(golden, planted(golden, FAULTS["ape_dropped"]))
     assert not failed.passed and not runs
@@ -178,7 +185,7 @@ def test_diagnosis_runs_only_when_a_failed_report_is_shown(monkeypatch):
 
 
 def test_a_case_too_large_to_diagnose_says_so(monkeypatch):
-    monkeypatch.setattr(diagnose, "BUDGET", 1e-4)
+    monkeypatch.setattr(diagnosis.retrial, "BUDGET", 1e-4)
     golden = cr.generate("two_groups")
     text = str(cr.check(golden, planted(golden, FAULTS["ape_dropped"])))
     assert "too large to try every known fault" in text and "first stage that is wrong" in text

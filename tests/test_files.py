@@ -307,6 +307,33 @@ def test_own_inputs_win_over_the_shelf_and_clash_with_a_named_golden(cli, result
     assert "holds its own x, which differs" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
 
 
+def test_widened_inputs_take_their_dtype_from_the_golden_that_they_came_from(cli, results):
+    file = np.load(f"goldens/{CASE}.npz")
+    inputs = {key: file[key] for key in file if key in cr.generate(CASE).inputs}
+    unrounded = {name: file[f"expected.{name}"] for name in results}
+    np.savez("out.npz", **inputs, **unrounded)
+    assert "(bfloat16," in cli("check", "out.npz").stdout
+    np.savez("out.npz", **inputs | {"x": -inputs["x"]}, **unrounded)
+    assert "--dtype bfloat16" in one_line(cli("check", "out.npz", status=2))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_forgotten_scalar_is_named(cli, grad):
+    golden = cr.generate(CASE, grad=grad)
+    np.savez("out.npz", **golden.inputs | {"coff": None}, **right_results(golden))
+    assert "does not give coff, so coff=1 was assumed" in one_line(cli("check", "out.npz", status=2))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"shape": [8, 1024]', '"shape": [8.0, 1024]'), ('"TH"', '"HT"'), ("}}", "}")]
+)
+def test_an_edited_manifest(cli, old, new):
+    cli("gen", "--case", "two_groups", "--format", "bin", "-o", "raw")
+    manifest = Path("raw/manifest.json")
+    manifest.write_text(manifest.read_text().replace(old, new))
+    assert "damaged" in one_line(cli("check", "out.npz", "--golden", "raw", status=2))
+
+
 def test_a_stored_golden_redoes_no_matrix_product(cli, results, monkeypatch):
     np.savez("out.npz", **results)
     monkeypatch.setattr("compressor_ref.reference.call.Tokens.weights", None)

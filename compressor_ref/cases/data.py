@@ -44,7 +44,7 @@ def refuse_oversize(case: Case, max_gib: float) -> None:
         walk = walk_of(case, step)
         elements += copies * walk.token_count * token_width + len(step.lengths) * table_width(case, step)
         elements += walk.row_count * (3 * case.head_dim + 3 * case.grad * prod(walk.window_shape))
-    if (size := 4 * elements / 2**30) > max_gib:
+    if not (size := 4 * elements / 2**30) <= max_gib:
         raise InputError(
             f"the case's arrays would take {size:,.1f} GiB, over the limit of {max_gib:g} GiB; "
             "raise it with --max-gib (max_gib= in Python)"

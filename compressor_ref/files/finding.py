@@ -1,7 +1,6 @@
 """Which golden a result file belongs to."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +10,16 @@ import numpy as np
 
 from ..errors import InputError
 from ..golden import Golden, golden_for, load
-from ..inputs import users_calls
-from ..members import Member, by_name
-from ..names import GOLDENS, RESULTS, call_prefix
+from ..inputs import UntoldDtypeError, users_calls
+from ..members import by_name, holds_inputs
+from ..names import GOLDENS, INTEGER_INPUTS, RESULTS, SCALARS
 from ..reference.api import float_dtype
 from ..reference.arrays import widen
 from ..verdict.check import check
-from ..verdict.expect import precision
 from ..verdict.report import Report
-from ..verdict.results import accepted_shapes, holds_inputs, readings, results_by_call, shape_problem
 from .golden_file import input_hash, input_tensors, read_meta
-from .reading import MANIFEST, open_tensors
+from .reading import open_tensors
+from .shelf import Shelf, mentioned
 
 
 @dataclass(frozen=True)
@@ -30,108 +28,53 @@ class Goldens:
     dtype: str | None
 
     @cached_property
-    def _shelf(self) -> "Shelf":
+    def _shelf(self) -> Shelf:
         return Shelf(Path(GOLDENS))
 
     def check(self, path: Path, **options: Any) -> Report:
         """Judges a result by the named golden; else by its own inputs; else by the golden on the shelf that fits."""
         tensors = open_tensors(path)
-        names, own_inputs = {name for _, name in by_name(tensors)}, holds_inputs(tensors)
+        named = by_name(tensors)
+        names, own_inputs = {name for _, name in named}, holds_inputs(named)
         if names.isdisjoint(RESULTS if own_inputs else (*RESULTS, "state_cache")):
             is_golden = any("expected." in str(key) for key in tensors)
             what = "is a golden, not a result" if is_golden else "holds no output such as cmp_kv"
             raise InputError(f"nothing to check: {path} {what}")
         if own_inputs and not self.named:
-            return check(golden_of_own_inputs(path, tensors, self.dtype), tensors, **options)
+            return self._check_by_own_inputs(path, tensors, options)
         golden = self.named or load(self._shelf.find(path, tensors))
         if self.dtype and float_dtype(self.dtype).name != golden.dtype:
             raise InputError(f"--dtype is {self.dtype}, but {golden.label} is a {golden.dtype} golden")
         if own_inputs:
             _refuse_other_inputs(path, tensors, golden)
         report = check(golden, tensors, **options)
-        if report.failures and not self.named and not _mentioned(golden.name, path):
+        if report.failures and not self.named and not mentioned(golden.name, path):
             self._shelf.refuse_unreadable()  # the result may be right, for the golden that cannot be read
         return report
 
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    path: Path
-    meta: dict[str, Any]
-    members: dict[str, Member]
-
-    def misfits(self, tensors: Mapping[str, Any]) -> list[str]:
-        """How the results differ from this golden's shapes; nothing if they fit."""
-        calls, io = self.meta["calls"], float_dtype(self.meta["dtype"])
+    def _check_by_own_inputs(self, path: Path, tensors: Mapping[str, Any], options: dict[str, Any]) -> Report:
         try:
-            results = results_by_call(tensors, calls)
-        except InputError as error:
-            return [str(error)] * len(RESULTS)
-        shared, misfits = 0, []
-        for index, members in enumerate(results):
-            prefix = call_prefix(index, calls)
-            valid_rows = self.members.get(f"{prefix}valid_rows")
-            for name, member in members.items():
-                if valid_rows and (expected := self.members.get(f"{prefix}expected.{name}")):
-                    shared += 1
-                    shapes, wanted = accepted_shapes(name, expected.shape, valid_rows.read()), precision(name, io)
-                    if not readings(member, shapes, wanted):
-                        label = prefix + name + ".bin" * (member.dtype is None)
-                        misfits.append(f"{label} {shape_problem(member, shapes, wanted)}")
-        return misfits if shared else ["it has none of these outputs"] * len(RESULTS)
-
-    def name_length_in(self, result: Path) -> int:
-        """How much of the result's file name is this golden's name."""
-        names = (self.meta["case"], self.path.stem if self.path.is_file() else self.path.name)
-        return max((len(name) for name in names if _mentioned(name, result)), default=0)
+            golden = golden_of_own_inputs(path, tensors, self.dtype)
+        except UntoldDtypeError as untold:
+            # They may have been copied from a golden on the shelf, which knows.
+            try:
+                source = load(self._shelf.find(path, tensors))
+                _refuse_other_inputs(path, tensors, source)
+            except InputError:
+                raise untold from None
+            golden = golden_of_own_inputs(path, tensors, source.dtype)
+        report = check(golden, tensors, **options)
+        misshapen = next((each for each in report.failures if "shape" in each.problem), None)
+        if misshapen and (defaults := _defaults_taken(tensors)):
+            raise InputError(f"{misshapen.name} {misshapen.problem}{defaults}")
+        return report
 
 
-def _mentioned(name: str, result: Path) -> bool:
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", result.absolute().name, re.IGNORECASE))
-
-
-class Shelf:
-    """The goldens in a folder, known by their headers."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.candidates: list[Candidate] = []
-        self.unreadable: dict[Path, InputError] = {}
-        for path in sorted(folder.glob("[!.]*")):
-            if path.suffix in (".npz", ".safetensors") or (path / MANIFEST).exists():
-                try:
-                    members = open_tensors(path)
-                    if any(key.endswith("expected.cmp_kv") for key in members):
-                        self.candidates.append(Candidate(path, read_meta(path, members), members))
-                except InputError as error:
-                    self.unreadable[path] = error
-
-    def refuse_unreadable(self, matters: Callable[[Path], bool] = lambda _: True) -> None:
-        for path, error in self.unreadable.items():
-            if matters(path):
-                raise InputError(f"{error}; make it again, remove it, or name the golden with --golden")
-
-    def find(self, result: Path, tensors: Mapping[str, Any]) -> Path:
-        """The golden whose shapes fit. Where several do, or none, the one named in the result's file name."""
-        misfits = {each: each.misfits(tensors) for each in self.candidates}
-        fitting = [each for each in self.candidates if not misfits[each]]
-        pool = fitting or self.candidates
-        longest = max((each.name_length_in(result) for each in pool), default=0)
-        self.refuse_unreadable(lambda path: _mentioned(path.stem, result) and len(path.stem) > longest)
-        chosen = [each for each in pool if each.name_length_in(result) == longest] if longest else fitting
-        # One golden in several formats is still one golden.
-        if len({each.meta["inputs_sha256"] for each in chosen}) == 1:
-            return chosen[0].path
-        self.refuse_unreadable(lambda _: not fitting)
-        if fitting:
-            listed = [str(each.path) for each in fitting[:12]] + ["..."] * (len(fitting) > 12)
-            problem = f"{len(fitting)} goldens fit {result}: {', '.join(listed)}"
-        elif self.candidates:
-            nearest = min(self.candidates, key=lambda each: len(misfits[each]))
-            problem = f"no golden has the shapes of {result} (for {nearest.path}, {misfits[nearest][0]})"
-        else:
-            problem = f"{result} holds no inputs, and there is no golden in ./{self.folder}"
-        raise InputError(f"{problem}; choose with --golden PATH or --case NAME")
+def _defaults_taken(tensors: Mapping[str, Any]) -> str:
+    """Scalars are easy to leave out of a file, and then the shapes make no sense."""
+    absent = {name: value for name, value in SCALARS.items() if (None, name) not in by_name(tensors)}
+    taken = ", ".join(f"{name}={value}" for name, value in absent.items())
+    return taken and f"; the file does not give {', '.join(absent)}, so {taken} was assumed: save the true values too"
 
 
 def golden_of_own_inputs(path: Path, tensors: Mapping[str, Any], dtype: str | None) -> Golden:
@@ -140,7 +83,10 @@ def golden_of_own_inputs(path: Path, tensors: Mapping[str, Any], dtype: str | No
         meta = read_meta(path, tensors)
     except InputError:
         meta = {}
-    golden = golden_for(tensors, dtype or meta.get("dtype"), name=path.absolute().stem)
+    try:
+        golden = golden_for(tensors, dtype or meta.get("dtype"), name=path.absolute().stem)
+    except InputError as error:
+        raise type(error)(f"{error}{_defaults_taken(tensors)}") from None
     if meta and meta.get("inputs_sha256") == input_hash(input_tensors(golden.calls)):
         return replace(golden, name=meta["case"])
     return golden
@@ -150,7 +96,7 @@ def _refuse_other_inputs(path: Path, tensors: Mapping[str, Any], golden: Golden)
     """A result that holds inputs cannot be judged by a golden of different ones."""
     _, calls = users_calls(tensors, golden.dtype)
     for own, theirs in zip(calls, golden.calls, strict=False):
-        for name in ("x", "wkv", "wgate", "kv_proj", "score_proj", "ape", "d_cmp_kv"):
+        for name in ("x", "wkv", "wgate", "kv_proj", "score_proj", "ape", "d_cmp_kv", *INTEGER_INPUTS):
             if own.get(name) is not None and not _same(own[name], theirs.get(name)):
                 raise InputError(
                     f"{path} holds its own {name}, which differs from that of {golden.label}; "
@@ -159,4 +105,4 @@ def _refuse_other_inputs(path: Path, tensors: Mapping[str, Any], golden: Golden)
 
 
 def _same(own: Any, theirs: Any) -> bool:
-    return theirs is not None and np.array_equal(widen(own).ravel(), widen(theirs).ravel(), equal_nan=True)
+    return theirs is not None and np.array_equal(widen(np.ravel(own)), widen(theirs).ravel(), equal_nan=True)

@@ -98,10 +98,13 @@ def read_golden(path: Path) -> Golden:
         named = {split_key(key): values.item() if key in SCALARS else values for key, values in tensors.items()}
         inputs, calls = check_calls(unflatten(named), float_dtype(meta["dtype"]))
         expected = [_read_expected(members, call_prefix(index, len(calls)), call) for index, call in enumerate(calls)]
-        case = meta["fields"] and Case().changed(meta["fields"])
-        return Golden(meta["case"], case, meta["dtype"], inputs, expected, str(path))
     except KeyError as error:
         raise InputError(f"{path} is not a whole golden: it lacks {error.args[0]}") from None
+    try:
+        case = meta["fields"] and Case().changed(meta["fields"])
+    except (InputError, AttributeError, TypeError) as error:
+        raise InputError(f"the case fields in {path} are damaged: {error}") from None
+    return Golden(str(meta["case"]), case, meta["dtype"], inputs, expected, str(path))
 
 
 def _read_inputs(path: Path, members: Mapping[str, Member], meta: Mapping[str, Any]) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import index
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -191,7 +192,7 @@ def _raw(file: Path, description: dict[str, Any] | None) -> Member:
     raw = _member(file, (size,), None, lambda: np.fromfile(file, np.uint8))
     if description is None:
         return raw
-    shape, dtype = tuple(description["shape"]), _dtype(description["dtype"])
+    shape, dtype = tuple(map(index, description["shape"])), _dtype(description["dtype"])
     if prod(shape) * dtype.itemsize != size:
         raise InputError(f"{file} has {size} bytes, but {MANIFEST} describes it as {dtype} {list(shape)}")
     return replace(raw, shape=shape, dtype=dtype, read=lambda: raw.read().view(dtype).reshape(shape))

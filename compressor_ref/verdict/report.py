@@ -14,7 +14,7 @@ from .locate import describe, index_of
 
 if TYPE_CHECKING:
     from ..golden import Golden
-    from .diagnose import Diagnosis
+    from .diagnosis import Diagnosis
 
 _BY_SEVERITY: tuple[Status, ...] = ("fail", "missing", "pass", "not_checked")
 
@@ -53,7 +53,7 @@ class Report:
     @cached_property
     def diagnosis(self) -> "Diagnosis":
         """Worked out when a failed report is first shown."""
-        from .diagnose import diagnose
+        from .diagnosis import diagnose
 
         return diagnose(self)
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..members import Member, as_member, by_name
+from ..members import Member, as_member, by_name, holds_inputs
 from ..names import RESULTS, call_prefix
-from ..reference.arrays import FLOAT32, FLOAT64, Array, DType, widen
+from ..reference.arrays import FLOAT32, Array, DType, widen
 from ..reference.call import Call
 from .expect import BY_OUTPUT_ROW, as_table, precision
 
@@ -18,14 +18,10 @@ class MismatchError(Exception):
     """A result has the wrong shape or dtype. That is a fault of the kernel, not of the file."""
 
 
-def holds_inputs(tensors: Mapping[str, Any]) -> bool:
-    return any(name in ("x", "kv_proj") for _, name in by_name(tensors))
-
-
 def results_by_call(outputs: Mapping[str, Any], calls: int) -> list[dict[str, Member]]:
     """The results among `outputs`, for each call."""
     named = by_name(outputs)
-    with_inputs = any(name in ("x", "kv_proj") for _, name in named)
+    with_inputs = holds_inputs(named)
     results: list[dict[str, Member]] = [{} for _ in range(calls)]
     for (call, name), value in named.items():
         if name == "state_cache" and not with_inputs and (call, "state_cache_out") not in named:
@@ -88,7 +84,11 @@ def read_table(member: Member, name: str, call: Call, expected: Array, narrow: b
         return min(tables, key=lambda table: _distance(table[:1], as_table(name, expected)[:1]))
     sixteen_bits = wanted != FLOAT32 or narrow
     as_bits = sixteen_bits and member.dtype in (np.uint16, np.int16)
-    if not (as_bits or member.dtype in (FLOAT32, FLOAT64) or (sixteen_bits and member.dtype == call.io)):
+    if not (
+        as_bits
+        or (member.dtype.kind == "f" and member.dtype.itemsize >= 4)
+        or (sixteen_bits and member.dtype == call.io)
+    ):
         raise MismatchError(f"has dtype {member.dtype}, but must be {wanted} or a wider float")
     values = member.read()
     return as_table(name, (values.view(call.io) if as_bits else values).reshape(options[0][0]))

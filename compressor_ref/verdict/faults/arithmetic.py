@@ -185,7 +185,7 @@ def kv_saved_weighted(call: Call, values: Values) -> Values:
     return {"kv": values["kv"] * values["softmax_score"]} if "kv" in values else {}
 
 
-@fault("call", ROPE_REPORTS)
+@fault("call", ROPE_REPORTS, after_pooling=True)
 def rope_angle_from_row(call: Call) -> Call:
     """RoPE takes its angle from the output row's index, not from the group's position."""
     if call.rope is None:
@@ -194,19 +194,19 @@ def rope_angle_from_row(call: Call) -> Call:
     return replace(call, rope=replace(call.rope, sin=sin, cos=cos))
 
 
-@fault("call", ROPE_REPORTS)
+@fault("call", ROPE_REPORTS, after_pooling=True)
 def rope_wrong_pairs(call: Call) -> Call:
     """RoPE pairs columns as the other rotary_mode does."""
     return replace(call, rope=call.rope and replace(call.rope, rotary_mode=3 - call.rope.rotary_mode))
 
 
-@fault("call", ROPE_REPORTS)
+@fault("call", ROPE_REPORTS, after_pooling=True)
 def rope_skipped(call: Call) -> Call:
     """The normalised rows are not rotated."""
     return replace(call, rope=call.rope and replace(call.rope, sin=call.rope.sin[:, :0], cos=call.rope.cos[:, :0]))
 
 
-@fault("call")
+@fault("call", after_pooling=True)
 def norm_weight_dropped(call: Call) -> Call:
     """RMSNorm leaves out its weight."""
     return replace(call, rope=call.rope and replace(call.rope, norm_weight=np.ones_like(call.rope.norm_weight)))

@@ -30,6 +30,7 @@ class Fault:
     grad_stages: GradStages = GradStages()
     change_results: Callable[[Call, Values], Values] | None = None  # returns those that it changes
     touches: tuple[str, ...] = ()  # the results that `change_results` may read or change
+    after_pooling: bool = False  # it is in the norm or RoPE
     blank: bool = False  # its NaN stands for memory that was never written
     allowance: str | None = None  # the --allow that accepts it, if it is deliberate
 

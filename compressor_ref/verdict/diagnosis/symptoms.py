@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..reference.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, widen
-from ..reference.call import Call
-from ..wording import counted, in_brief
-from .compare import Comparison
-from .expect import BY_OUTPUT_ROW, BY_TOKEN, Expected
-from .judge import CACHE, Finding, Judge, Results
-from .locate import bad_columns, group_of_row, uses_history
+from ...reference.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, widen
+from ...reference.call import Call
+from ...wording import counted, in_brief
+from ..compare import Comparison
+from ..expect import BY_OUTPUT_ROW, BY_TOKEN, Expected
+from ..judge import CACHE, Finding, Judge, Results
+from ..locate import bad_columns, group_of_row, uses_history
 
 if TYPE_CHECKING:
-    from .report import Report
+    from ..report import Report
 
 # In the order in which an error travels.
 STAGES = {

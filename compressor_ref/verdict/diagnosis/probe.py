@@ -5,14 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.backward import backward
-from ..reference.call import Call, Projected, Tokens
-from ..reference.forward import forward, project
-from ..reference.walk import Walk
-from .compare import Comparison
-from .expect import BY_OUTPUT_ROW, Expected, as_table
-from .faults import Fault
+from ...errors import InputError
+from ...reference.arrays import Array
+from ...reference.backward import backward
+from ...reference.call import Call, Projected, Tokens
+from ...reference.forward import forward, project
+from ...reference.walk import Walk
+from ..compare import Comparison
+from ..expect import BY_OUTPUT_ROW, Expected, as_table
+from ..faults import Fault
 
 # Results whose column c depends only on column c % D of kv and of the scores, earliest stage first.
 SEPARABLE = ("state_cache_out", "kv", "softmax_score", "cmp_kv", "d_ape", "d_kv_proj", "d_score_proj")
@@ -60,7 +61,10 @@ class Probe:
     @np.errstate(all="ignore")
     def share_left(self, fault: Fault) -> float:
         """0 if the fault gives the backend's value there, 1 if it changes nothing."""
-        call = self._narrowed(fault.change_call(self.call) if fault.change_call else self.call)
+        try:
+            call = self._narrowed(fault.change_call(self.call) if fault.change_call else self.call)
+        except InputError:
+            return 1.0
         if self.name in BY_OUTPUT_ROW and not call.walk.valid_rows[self.row]:
             return 0.0  # it leaves the row unwritten, so any value fits
         projected, cache = replace(call, source=self._projections), self.cache.copy()
