@@ -184,7 +184,8 @@ def test_fuzz_finds_and_shrinks_a_bug_that_the_catalogue_misses(cli):
 
 def test_fuzz_passes_a_right_backend_but_not_one_that_skips_everything(cli):
     assert (
-        "20 batches passed" in cli("fuzz", RIGHT, "--examples", "20", "--set", "entry=projected", "--seed", "0").stdout
+        "batches passed, 0 skipped"
+        in cli("fuzz", RIGHT, "--examples", "20", "--set", "entry=projected", "--seed", "0").stdout
     )
     assert "nothing was checked" in one_line(
         cli("fuzz", kernel("raise NotImplementedError"), "--examples", "5", status=2)

@@ -44,7 +44,7 @@ def test_a_case_catches_and_names_the_fault_that_it_is_for(case, fault):
     assert FAULTS[fault].sentence in str(report)
     if allowance := FAULTS[fault].allowance:
         assert f"--allow {allowance}" in str(report) and cr.check(golden, results, allow=allowance).passed
-    elif not report.diagnosis.allow:
+    else:
         assert "--allow" not in str(report)
 
 

@@ -124,6 +124,9 @@ SAVERS = {
     "npy folder": _folder(np.save),
     "bin folder": _folder(lambda path, values: values.tofile(f"{path}.bin")),
     "widened bin folder": _folder(lambda path, values: values.astype(np.float32).tofile(f"{path}.bin")),
+    "bin folder with inputs": lambda results: _folder(lambda path, values: values.tofile(f"{path}.bin"))(
+        results | {"x": results["d_x"], "state_cache": results["kv"]}
+    ),
     "uint16": _each(lambda values: values.view(np.uint16), _is_io),
     "int16": _each(lambda values: values.view(np.int16), _is_io),
     "big-endian bits": _each(lambda values: values.view(np.uint16).astype(">u2"), _is_io),
@@ -221,6 +224,13 @@ def test_an_unusable_result_gets_one_line(cli, results, how):
     line = one_line(cli("check", "out.npz", status=2))
     assert cause in line and "out.npz" in line
     assert not Path("unpickled").exists()
+
+
+def test_results_written_into_the_exported_folder(cli):
+    cli("gen", "--case", CASE, "--format", "bin", "-o", "raw")
+    for name, values in right_results(cr.generate(CASE)).items():
+        values.tofile(f"raw/{name}.bin")
+    assert cli("check", "raw").stdout.startswith(f"PASS  {CASE} ")
 
 
 def test_a_bin_of_the_wrong_size(cli, results):

@@ -40,6 +40,10 @@ class Goldens:
             is_golden = any("expected." in str(key) for key in tensors)
             what = "is a golden, not a result" if is_golden else "holds no output such as cmp_kv"
             raise InputError(f"nothing to check: {path} {what}")
+        # Raw dumps of the inputs have no shapes, so a golden must serve in their place.
+        own_inputs &= holds_inputs(
+            {key: each for key, each in named.items() if getattr(each, "dtype", None) is not None}
+        )
         if own_inputs and not self.named:
             return self._check_by_own_inputs(path, tensors, options)
         golden = self.named or load(self._shelf.find(path, tensors))
