@@ -52,7 +52,7 @@ def draw(report: Report, path: Path, format: str) -> None:
 
 
 def _panel(axes: Any, report: Report, finding: Finding, style: dict[str, Any]) -> Any:
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import MaxNLocator, MultipleLocator
 
     name, expected = finding.name, report.expected[finding.call]
     comparison, stray = report.judge.comparison(finding.call, name, expected)
@@ -69,7 +69,7 @@ def _panel(axes: Any, report: Report, finding: Finding, style: dict[str, Any]) -
     axes.set(title=f"{name}: {finding.status}", xlabel="column", ylabel=unit)
     axes.set(xlim=(-0.5 - columns / 50, columns - 0.5), ylim=(rows - 0.5, -0.5), frame_on=False)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 1.28, 1.6, 2.56, 3.2, 5.12, 6.4, 10]))
+    axes.xaxis.set_major_locator(MultipleLocator(2 ** (columns // 16).bit_length()))  # where tiles end
     return image
 
 
