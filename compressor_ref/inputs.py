@@ -1,13 +1,13 @@
 """The inputs of a golden's calls: from one flat mapping to a dictionary for each call, and back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import names
 from .errors import InputError
-from .members import Key, as_member, by_name, holds_inputs
+from .members import SIXTEEN_BITS, Key, Member, as_member, by_name, holds_inputs
 from .reference.api import float_dtype
 from .reference.arrays import BFLOAT16, CACHE_PIECE, FLOAT16, FLOAT32, FLOAT64, Array, DType, widen
 from .reference.cache import warn_of_page_zero
@@ -18,7 +18,6 @@ PER_CALL = ("x", *names.PROJECTED_INPUTS, *names.INTEGER_INPUTS, "d_cmp_kv", "ro
 IN_IO = (*names.TOKEN_INPUTS, "d_cmp_kv")
 IN_FLOAT32_OR_IO = (*names.PROJECTED_INPUTS, *names.ROPE_INPUTS)
 SCALARS = (*names.SCALARS, *names.ROPE_SCALARS, "state_cache_stride_dim0")
-SIXTEEN_BITS = (np.dtype(np.uint16), np.dtype(np.int16))
 
 
 class UntoldDtypeError(InputError):
@@ -91,8 +90,7 @@ def users_calls(tensors: Mapping[str, Any], dtype: Any) -> tuple[str, list[dict[
     if not holds_inputs(arrays):
         raise InputError("the inputs hold neither x nor kv_proj")
     if dtype is None:
-        results = (as_member(value) for (_, name), value in named.items() if name in ("cmp_kv", "d_x"))
-        io = _infer_io(arrays, (member.read() for member in results))
+        io = _infer_io(arrays, [as_member(value) for (_, name), value in named.items() if name in ("cmp_kv", "d_x")])
     else:
         io = float_dtype(dtype)
     if io == FLOAT64:
@@ -140,20 +138,21 @@ def narrowed(values: Array, dtype: DType) -> Array | None:
     return narrow.reshape(values.shape)
 
 
-def _infer_io(arrays: Mapping[Key, Any], results: Iterable[Array]) -> DType:
+def _infer_io(arrays: Mapping[Key, Any], results: Sequence[Member]) -> DType:
     telling = [value for (_, name), value in arrays.items() if name in (*IN_IO, *names.PROJECTED_INPUTS)]
-    results = list(results)
-    for group in (telling, results):
-        if typed := next((value.dtype for value in group if value.dtype in (BFLOAT16, FLOAT16)), None):
-            return typed
+    result_dtypes = [member.dtype for member in results if member.dtype is not None]
+    for dtype in (*(value.dtype for value in telling), *result_dtypes):
+        if dtype in (BFLOAT16, FLOAT16):
+            return dtype
     in_io = [value for (_, name), value in arrays.items() if name in IN_IO]
     fitting = [BFLOAT16, FLOAT16]
     if not any(value.dtype in SIXTEEN_BITS for value in telling):
         fitting = [dtype for dtype in fitting if all(narrowed(value, dtype) is not None for value in in_io)]
         if not fitting:
             return FLOAT32
-    if len(fitting) == 2 and results and all(value.dtype in (FLOAT32, FLOAT64) for value in results):
-        fitting = [dtype for dtype in fitting if all(narrowed(value, dtype) is not None for value in results)]
+    if len(fitting) == 2 and sum(dtype in (FLOAT32, FLOAT64) for dtype in result_dtypes) == len(results):
+        widened = [member.read() for member in results]
+        fitting = [dtype for dtype in fitting if all(narrowed(value, dtype) is not None for value in widened)]
     if len(fitting) != 1:
         raise UntoldDtypeError(
             "the arrays do not tell whether the kernel's io dtype is bfloat16 or float16; "

@@ -12,6 +12,7 @@ from .names import split_key, tensor_name
 from .reference.arrays import BFLOAT16, Array, DType
 
 Key = tuple[int | None, str]  # the call that the key's prefix names, and the tensor's name
+SIXTEEN_BITS = (np.dtype(np.uint16), np.dtype(np.int16))  # how io is saved as raw bits
 
 
 @dataclass(frozen=True)

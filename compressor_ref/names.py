@@ -7,6 +7,7 @@ from unicodedata import normalize
 
 from .errors import InputError, unknown
 
+INT32_MAX = 2**31 - 1
 IO_DTYPES = ("bfloat16", "float16")
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32"}
 

@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from ..errors import InputError
-from ..names import choose, io_name, words
+from ..names import INT32_MAX, choose, io_name, words
 from .steps import Step, parse_calls
 
-INT32_MAX = 2**31 - 1
 MAX_GIB = 16.0  # of a golden's arrays
 
 

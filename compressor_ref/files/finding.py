@@ -76,7 +76,8 @@ class Goldens:
 
 def _defaults_taken(tensors: Mapping[str, Any]) -> str:
     """Scalars are easy to leave out of a file, and then the shapes make no sense."""
-    absent = {name: value for name, value in SCALARS.items() if (None, name) not in by_name(tensors)}
+    named = by_name(tensors)
+    absent = {name: value for name, value in SCALARS.items() if (None, name) not in named}
     taken = ", ".join(f"{name}={value}" for name, value in absent.items())
     return taken and f"; the file does not give {', '.join(absent)}, so {taken} was assumed: save the true values too"
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..names import INT32_MAX
 from .arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, widen
 from .cache import Paging, Slots, refuse_clashes
 from .call import Call, Projected, Tokens
@@ -19,7 +20,6 @@ from .walk import Walk
 Inputs = Mapping[str, Any]
 FLOATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 NO_SLOTS = Slots(*np.zeros((4, 0), int))
-INT32_MAX = 2**31 - 1
 
 
 def prepare(inputs: Inputs, io: DType | None = None) -> Call:

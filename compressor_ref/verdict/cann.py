@@ -10,7 +10,6 @@ from .bounds.limits import ElementLimit
 from .compare import Comparison
 from .expect import Expected, precision
 from .judge import CACHE, Finding, Judge, Results
-from .results import MismatchError
 
 OUTLIERS = 0.005  # the share of a tensor's valid elements that may be out of tolerance
 
@@ -34,12 +33,8 @@ def cann_expected(results: Results, index: int) -> Expected:
 
 
 def _own_or_expected(results: Results, index: int, name: str) -> Array:
-    golden = results.golden[index]
-    try:
-        saved = results.table(index, name) if name in results.members[index] else golden.values[name]
-    except MismatchError:
-        saved = golden.values[name]
-    return widen(saved).reshape(-1, *golden.call.walk.window_shape)
+    golden, own = results.golden[index], results.table_if_usable(index, name)
+    return widen(golden.values[name] if own is None else own).reshape(-1, *golden.call.walk.window_shape)
 
 
 class CannJudge(Judge):

@@ -52,6 +52,13 @@ class Results:
         expected, narrow = self.golden[index], _HELD_IN_IO.get(name) in self.allow
         return read_table(self.members[index][name], name, expected.call, expected.values[name], narrow)
 
+    def table_if_usable(self, index: int, name: str) -> Array | None:
+        """For judging one output by another: None if that is absent, or fails for its shape or dtype."""
+        try:
+            return self.table(index, name) if name in self.members[index] else None
+        except MismatchError:
+            return None
+
     def due(self, only: Sequence[str] | None) -> list[str]:
         """The outputs that must be there: those that `only` picks, or else all of each set that is partly there."""
         names = self.golden[0].values
@@ -106,7 +113,7 @@ class Judge:
         stored, optional = call.paging.flat(call.stores), call.paging.flat(call.optional_stores)
         # A row that is not stored keeps the reference's bits, or those of the backend's own previous cache.
         changed = _changed_rows(whole.got, values, np.setdiff1d(whole.rows, stored))
-        if changed.size and index and (previous := self._previous_cache(index)) is not None:
+        if changed.size and index and (previous := self.results.table_if_usable(index - 1, CACHE)) is not None:
             changed = _changed_rows(whole.got, previous, changed)
         if changed.size and "cache" in self.results.allow:
             changed = _changed_rows(whole.got, rounded(values, call.io), changed)
@@ -116,12 +123,6 @@ class Judge:
             values[optional[written]] = expected.optional_rows[written]
         rows = np.union1d(stored, optional[written])
         return replace(whole, expected=values, rows=rows), np.setdiff1d(changed, optional)
-
-    def _previous_cache(self, index: int) -> Array | None:
-        try:
-            return self.results.table(index - 1, CACHE) if CACHE in self.results.members[index - 1] else None
-        except MismatchError:
-            return None
 
 
 @np.errstate(all="ignore")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..members import Member, as_member, by_name, holds_inputs
+from ..members import SIXTEEN_BITS, Member, as_member, by_name, holds_inputs
 from ..names import RESULTS, call_prefix
 from ..reference.arrays import FLOAT32, Array, DType, widen
 from ..reference.call import Call
@@ -83,7 +83,7 @@ def read_table(member: Member, name: str, call: Call, expected: Array, narrow: b
         # Half the rows in float32 are as many bytes as all of them in io. Only one reading can be near the values.
         return min(tables, key=lambda table: _distance(table[:1], as_table(name, expected)[:1]))
     sixteen_bits = wanted != FLOAT32 or narrow
-    as_bits = sixteen_bits and member.dtype in (np.uint16, np.int16)
+    as_bits = sixteen_bits and member.dtype in SIXTEEN_BITS
     if not (
         as_bits
         or (member.dtype.kind == "f" and member.dtype.itemsize >= 4)
