@@ -4,36 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import InputError as InputError
-    from .golden import Golden as Golden
-    from .golden import generate as generate
-    from .golden import golden_for as golden_for
-    from .golden import load as load
-    from .reference.api import compressor as compressor
-    from .reference.api import compressor_grad as compressor_grad
-    from .reference.api import compressor_projected as compressor_projected
-    from .reference.api import compressor_projected_grad as compressor_projected_grad
-    from .reference.api import compressor_rope as compressor_rope
-    from .verdict.check import check as check
-    from .verdict.report import Report as Report
+    from .base.errors import InputError as InputError
+    from .checking import check as check
+    from .library import Golden as Golden
+    from .library import generate as generate
+    from .library import golden_for as golden_for
+    from .library import load as load
+    from .operator.functions import compressor as compressor
+    from .operator.functions import compressor_grad as compressor_grad
+    from .operator.functions import compressor_projected as compressor_projected
+    from .operator.functions import compressor_projected_grad as compressor_projected_grad
+    from .operator.functions import compressor_rope as compressor_rope
+    from .operator.functions import dequantize as dequantize
+    from .operator.functions import quant_compressor as quant_compressor
+    from .operator.functions import quantize as quantize
+    from .report.report import Report as Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `--help` and `list` do not wait for NumPy.
-_HOMES = {
-    "InputError": "errors",
-    "Golden": "golden",
-    "generate": "golden",
-    "golden_for": "golden",
-    "load": "golden",
-    "compressor": "reference.api",
-    "compressor_grad": "reference.api",
-    "compressor_projected": "reference.api",
-    "compressor_projected_grad": "reference.api",
-    "compressor_rope": "reference.api",
-    "check": "verdict.check",
-    "Report": "verdict.report",
+_NAMES = {
+    "base.errors": "InputError",
+    "checking": "check",
+    "library": "Golden generate golden_for load",
+    "operator.functions": "compressor compressor_grad compressor_projected compressor_projected_grad compressor_rope "
+    "quant_compressor quantize dequantize",
+    "report.report": "Report",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_HOMES)
 
 

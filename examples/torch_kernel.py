@@ -5,8 +5,9 @@ COMPRESSOR_DEVICE=cuda compressor-ref run examples/torch_kernel.py:backend
 
 import os
 
-import numpy as np
 import torch
+
+import compressor_ref.torch
 
 DEVICE = os.environ.get("COMPRESSOR_DEVICE", "cpu")
 
@@ -17,7 +18,7 @@ def spread(counts):
     return owners, torch.arange(len(owners), device=DEVICE) - firsts[owners], firsts
 
 
-def compressor(x, wkv, wgate, cache, ape, r, coff, table, edges, used, start):
+def compressor(x, wkv, wgate, cache, ape, r, coff, table, edges, used, start, ring_policy):
     """Returns cmp_kv, softmax_score and kv, and updates the cache in place."""
     packed, width, size, block = x.ndim == 2, len(wkv), len(wkv) // coff, cache.shape[1]
     if packed:
@@ -26,10 +27,10 @@ def compressor(x, wkv, wgate, cache, ape, r, coff, table, edges, used, start):
         shape, edges = (len(x), -(-x.shape[1] // r)), torch.arange(len(x) + 1, device=DEVICE) * x.shape[1]
     used = edges.diff() if used is None else used
     start = torch.zeros_like(used) if start is None else start
-    end, cache_rows = start + used, cache.view(-1, 2 * width)
+    end = start + used
 
     def slot(sequence, position):
-        return (table[sequence] if table.ndim == 1 else table[sequence, position // block]) * block + position % block
+        return (table[sequence] if table.ndim == 1 else table[sequence, position // block]), position % block
 
     sequence, offset, first_new = spread(used)
     position = start[sequence] + offset
@@ -37,19 +38,23 @@ def compressor(x, wkv, wgate, cache, ape, r, coff, table, edges, used, start):
     if ape is not None:
         new = new + torch.nn.functional.pad(ape, (width, 0))[position % r]
 
-    # Each window row [groups, r, coff] is a new row, a cache row, or the masked row.
+    # Each window row [groups, r, coff] is a new row, a row of the cache, or masked.
     owner, nth, _ = spread(end // r - start // r)
     b, half = owner[:, None, None], torch.arange(coff, device=DEVICE)
     wanted = (start[b] // r + nth[:, None, None] + half - coff + 1) * r + torch.arange(r, device=DEVICE)[:, None]
-    source = torch.where(wanted >= start[b], first_new[b] + wanted - start[b], len(new) + slot(b, wanted.clamp(min=0)))
+    is_history = (wanted >= 0) & (wanted < start[b])
+    history = cache[slot(b.expand_as(wanted)[is_history], wanted[is_history])]
+    source = torch.where(wanted < 0, -1, first_new[b] + wanted - start[b])
+    source[is_history] = len(new) + torch.arange(len(history), device=DEVICE)
     masked = torch.tensor([[0.0] * width + [-torch.inf] * width], device=DEVICE)
-    rows = torch.cat([new, cache_rows, masked]).view(-1, 2, coff, size)
-    kv, scores = rows[torch.where(wanted < 0, -1, source), :, half].flatten(1, 2).unbind(2)
+    rows = torch.cat([new, history, masked]).view(-1, 2, coff, size)
+    kv, scores = rows[source, :, half].flatten(1, 2).unbind(2)
     softmax = scores.softmax(dim=1)
 
-    slots = slot(sequence, position)
-    stored = position >= (end // r - coff + 1)[sequence] * r if table.ndim == 1 else slots >= block
-    cache_rows[slots[stored]] = new.detach()[stored]
+    page, row = slot(sequence, position)
+    first_in_ring = end - block if ring_policy == "last" else (end // r - coff + 1) * r
+    stored = position >= first_in_ring[sequence] if table.ndim == 1 else page != 0
+    cache[page[stored], row[stored]] = new.detach()[stored]
 
     def padded(values):
         where = (torch.arange(len(owner), device=DEVICE),) if packed else (owner, nth)
@@ -58,22 +63,15 @@ def compressor(x, wkv, wgate, cache, ape, r, coff, table, edges, used, start):
     return padded((softmax * kv).sum(dim=1).to(x.dtype)), padded(softmax), padded(kv)
 
 
-def backend(dtype, cmp_ratio, coff, **inputs):
-    def tensor(name, kind):
-        array = inputs[name]  # through float32, since torch.tensor does not know NumPy's bfloat16
-        if array is not None and kind.is_floating_point:
-            array = array.astype(np.float32)
-        return None if array is None else torch.tensor(array).to(DEVICE, kind)
-
-    io = getattr(torch, dtype)
-    x, wkv, wgate, d_cmp_kv = (tensor(name, io) for name in ("x", "wkv", "wgate", "d_cmp_kv"))
-    cache, ape = tensor("state_cache", torch.float32), tensor("ape", torch.float32)
-    batch = (tensor(name, torch.int64) for name in ("state_block_table", "cu_seqlens", "seqused", "start_pos"))
+@compressor_ref.torch.backend(device=DEVICE)
+def backend(x, wkv, wgate, state_cache, ape, d_cmp_kv, cmp_ratio, coff, ring_policy, **rest):
+    """The cache is updated in place, so it need not be returned."""
+    indices = (rest[name] for name in ("state_block_table", "cu_seqlens", "seqused", "start_pos"))
+    batch = [None if each is None else each.long() for each in indices]
+    leaves = {"d_x": x, "d_wkv": wkv, "d_wgate": wgate, "d_ape": ape}
+    leaves = {name: each.requires_grad_() for name, each in leaves.items() if each is not None and d_cmp_kv is not None}
+    cmp_kv, softmax, kv = compressor(x, wkv, wgate, state_cache, ape, cmp_ratio, coff, *batch, ring_policy)
     if d_cmp_kv is None:
-        return {"cmp_kv": compressor(x, wkv, wgate, cache, ape, cmp_ratio, coff, *batch)[0], "state_cache_out": cache}
-
-    ape = cache.new_zeros(cmp_ratio, len(wkv)) if ape is None else ape
-    leaves = [each.requires_grad_() for each in (x, wkv, wgate, ape)]
-    cmp_kv, softmax, kv = compressor(x, wkv, wgate, cache, ape, cmp_ratio, coff, *batch)
-    gradients = zip(("d_x", "d_wkv", "d_wgate", "d_ape"), torch.autograd.grad(cmp_kv, leaves, d_cmp_kv), strict=True)
-    return {"cmp_kv": cmp_kv, "state_cache_out": cache, "softmax_score": softmax, "kv": kv, **dict(gradients)}
+        return {"cmp_kv": cmp_kv}
+    gradients = zip(leaves, torch.autograd.grad(cmp_kv, list(leaves.values()), d_cmp_kv), strict=True)
+    return {"cmp_kv": cmp_kv, "softmax_score": softmax, "kv": kv, **dict(gradients)}

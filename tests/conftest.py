@@ -2,6 +2,7 @@ import os
 
 # Test processes run side by side, and BLAS threads would only fight over the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["COMPRESSOR_REF_TRACEBACK"] = "1"  # an error that nobody foresaw must not pass for a clear one
 
 import pytest
 from click.testing import CliRunner

@@ -13,6 +13,7 @@ from unittest import SkipTest
 import numpy as np
 import pytest
 from support.helpers import ROOT, one_line
+from support.helpers import kernel_file as kernel
 from support.kernels import backend
 
 import compressor_ref as cr
@@ -22,15 +23,8 @@ from compressor_ref.testing import assert_conforms, cases
 RIGHT = "support.kernels:backend"
 
 
-def kernel(body, path="my kernel.py"):
-    """A backend file that changes a right kernel's results, `out`."""
-    head = "import numpy as np\nfrom support.kernels import backend as right\nseen = []\n\ndef backend(**i):\n"
-    Path(path).write_text(head + indent(f"out = right(**i)\nseen.append(1)\n{dedent(body)}\nreturn out\n", "    "))
-    return f"{path}:backend"
-
-
 def test_a_right_backend_passes(cli):
-    assert cli("run", RIGHT, "--tag", "smoke").stdout.endswith("12 passed, 0 failed, 0 skipped\n")
+    assert cli("run", RIGHT, "--tag", "smoke").stdout.endswith(f"{len(cases(tags='smoke'))} passed, 0 failed, 0 skipped\n")
     cli("run", RIGHT, "--case", "serve_r*", "--set", "entry=projected_io", "--set", "exit=rope")
     assert not list(Path().iterdir())
 

@@ -7,10 +7,13 @@ from itertools import product
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from support.manifest import MANIFEST, hashes
 
 import compressor_ref as cr
-from compressor_ref.cases.catalogue import CATALOGUE, reproducer
+from compressor_ref.cases.catalogue import CATALOGUE
+from compressor_ref.cases.selection import find, reproducer
+from compressor_ref.cases.targets import adapt
 from compressor_ref.cases.fields import parse_settings
 from compressor_ref.testing import cases, edge_cases, serving_cases
 
@@ -19,9 +22,9 @@ def test_the_inputs_match_the_manifest():
     assert hashes() == json.loads(MANIFEST.read_text())
 
 
-def test_every_case_is_valid_and_fits_the_950():
+def test_every_case_is_valid():
     for entry in CATALOGUE.values():
-        assert entry.case.changed({}) == entry.case and entry.case.runs_on("950"), entry.name
+        assert entry.case.changed({}) == entry.case, entry.name
         assert entry.tags and entry.purpose.endswith(".")
 
 
@@ -48,21 +51,22 @@ def test_canns_named_cases(name, x, cmp_kv, valid):
     golden = cr.generate(name)
     (expected,) = golden.expected
     assert (golden.inputs["x"].shape, expected.values["cmp_kv"].shape) == (x, cmp_kv)
-    assert expected.call.walk.valid_rows.sum() == valid
+    assert golden.calls[0].layout.valid_rows.sum() == valid
     assert golden.inputs["seqused"] is None and golden.inputs["start_pos"] is None
 
 
 def test_live_data_is_shuffled_and_never_on_page_0():
-    (expected,) = cr.generate("two_groups", lengths=[70, 50], start_pos=[0, 21]).expected
-    pages = list(dict.fromkeys(expected.call.stores.page))
-    assert len(expected.call.stores.page) == 120 and pages != sorted(pages)
-    assert expected.call.reads.page.all()
+    layout = cr.generate("two_groups", lengths=[70, 50], start_pos=[0, 21]).calls[0].layout
+    pages = list(dict.fromkeys(layout.stores.page))
+    assert len(layout.stores.page) == 120 and pages != sorted(pages)
+    assert layout.reads.page.all()
 
 
-def test_a_used_page_lies_past_4_gib_in_a_small_golden():
-    golden = cr.generate("page_past_4gib")
-    stride = golden.arguments(0, golden.cache)["state_cache_stride_dim0"]
-    assert golden.expected[0].call.stores.page.max() * stride * 4 >= 2**32 and golden.cache.nbytes < 2**20
+@pytest.mark.parametrize(("name", "elements"), [("page_past_4gib", 2**30), ("page_past_2g_elements", 2**31)])
+def test_a_used_page_lies_far_out_in_a_small_golden(name, elements):
+    (call,) = cr.generate(name).calls
+    assert call.layout.stores.page.max() * call.inputs["state_cache_stride_dim0"] >= elements
+    assert call.inputs["state_cache"].nbytes < 2**20
 
 
 @pytest.mark.parametrize("name", cases(tags="serving"))
@@ -79,9 +83,9 @@ def test_a_scenario_starts_at_0_and_ends_on_a_finished_group(name):
 @pytest.mark.parametrize("name", ["serve_continuous", "serve_continuous_ring"])
 def test_pages_are_reused_by_other_sequences(name):
     golden, owners = cr.generate(name), {}
-    for inputs, expected in zip(golden.calls, golden.expected, strict=True):
-        for sequence, page in zip(expected.call.stores.sequence, expected.call.stores.page, strict=True):
-            owners.setdefault(page, set()).add(inputs["sequence_ids"][sequence])
+    for call in golden.calls:
+        for sequence, page in zip(call.layout.stores.sequence, call.layout.stores.page, strict=True):
+            owners.setdefault(page, set()).add(call.inputs["sequence_ids"][sequence])
     assert max(map(len, owners.values())) > 1
 
 
@@ -137,25 +141,23 @@ def test_bad_fields(fields, message):
         cr.generate("two_groups", **fields)
 
 
-@given(edge_cases() | edge_cases("a3") | serving_cases())
-def test_a_drawn_case_fits_the_device_and_its_reproducer_gives_it_back(case):
-    assert case.runs_on("950")
-    for name in ("drawn", "idle_middle-12345678", "serve_resume"):
+@given(edge_cases() | edge_cases("a3") | edge_cases(exit="quantized", model="c4li") | serving_cases())
+def test_the_reproducer_of_a_drawn_case_gives_it_back(case):
+    for name in ("drawn", "idle_middle-12345678", "serve_resume@950", "x_huge"):
         words = shlex.split(reproducer(["gen"], name, case))
-        assert CATALOGUE[words[3]].case.changed(parse_settings(words[5::2])) == case
+        assert find(words[3]).case.changed(parse_settings(words[5::2])) == case
 
 
-@given(edge_cases("a3"))
-def test_the_a3_strategy_fits_an_a3(case):
-    assert case.runs_on("a3")
+@given(st.sampled_from(["a3", "950", "960"]).flatmap(lambda target: st.tuples(st.just(target), edge_cases(target))))
+def test_a_case_drawn_for_a_target_fits_it(drawn):
+    target, case = drawn
+    assert adapt(case, target) == case
 
 
 def test_list(cli):
     listed = json.loads(cli("list", "--json").stdout)
     assert [each["name"] for each in listed] == list(CATALOGUE) and listed[0]["lengths"] == [4, 4]
-    for each in json.loads(cli("list", "--json", "--target", "A3").stdout):
-        assert each["cache_mode"] == 1 and not each["grad"] and not each["cache_gap"] and 128 % each["cmp_ratio"] == 0
-    assert len(cli("list", "--tag", "SMOKE").stdout.splitlines()) == 12
+    assert [line.split()[0] for line in cli("list", "--tag", "SMOKE").stdout.splitlines()] == cases(tags="smoke")
     assert "did you mean 'smoke'" in cli("list", "--tag", "smok", status=2).stderr
 
 

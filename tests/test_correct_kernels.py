@@ -19,11 +19,11 @@ SLOW_KERNEL_LIMIT = 4e7  # multiplications in a projection, for kernels that add
 
 def small_enough(kernel, golden):
     case = golden.case
-    tokens = sum(each.call.walk.token_count for each in golden.expected)
+    tokens = sum(call.layout.token_count for call in golden.calls)
     return not kernel.slow or tokens * 2 * case.coff * case.head_dim * case.hidden <= SLOW_KERNEL_LIMIT
 
 
-@pytest.mark.parametrize("case", cases("*", exclude="large"))
+@pytest.mark.parametrize("case", cases("*", exclude="large,quantized"))
 def test_catalogue(case):
     golden = cr.generate(case)
     for name, kernel in KERNELS.items():

@@ -13,8 +13,8 @@ from support.helpers import ROOT
 
 from compressor_ref.cases.catalogue import CATALOGUE, TAGS
 from compressor_ref.cases.fields import FIELDS
-from compressor_ref.names import ALLOWANCES
-from compressor_ref.verdict.faults import FAULTS
+from compressor_ref.bounds.assumptions import ALLOWANCES
+from compressor_ref.faults import FAULTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STACKS = {"torch": find_spec("torch"), "jax": find_spec("jax"), "g++": shutil.which("g++")}

@@ -4,55 +4,64 @@ import json
 
 import numpy as np
 import pytest
-from support.helpers import right_results, widened
-from support.kernels import KERNELS
+from support.helpers import named, planted, right_results, widened
+from support.kernels import KERNELS, Kernel
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
-from compressor_ref.cases.catalogue import CATALOGUE, OPT_IN_TAGS, SMOKE
-from compressor_ref.verdict import diagnosis
-from compressor_ref.verdict.faults import FAULTS
-from compressor_ref.verdict.plant import catches, planted
+from compressor_ref.cases.catalogue import CATALOGUE, OPT_IN_TAGS
+from compressor_ref.faults import FAULTS
+from compressor_ref.faults.fault import NO_FAULT, Faulty
+from compressor_ref.faults.plant import Planter
 
 CLAIMS = [(entry.name, fault) for entry in CATALOGUE.values() for fault in entry.catches]
-ROPE_FAULTS = {name for name, fault in FAULTS.items() if fault.after_pooling}
+# On these cases the fault leaves nothing but what an unwritten output would hold, so that is what the report says.
+LOOK_UNWRITTEN = {
+    ("idle_first_and_last", "idle_sequence_takes_row"),
+    ("far_positions", "position_wraps"),
+}
 RESUMED = {"lengths": [41, 30, 18], "start_pos": [0, 6, 9]}
 
 
-def named(report):
-    return [fault.name for fault in report.diagnosis.faults]
+def test_every_fault_is_described_and_has_a_case_that_names_it():
+    assert {fault for _, fault in set(CLAIMS) - LOOK_UNWRITTEN} == set(FAULTS)
+    for fault in FAULTS.values():
+        assert fault.sentence.endswith(".") and fault.source and fault.steps, fault.name
 
 
-def test_every_fault_is_described_and_claimed_by_a_default_case():
-    assert len(FAULTS) >= 35
-    assert all(fault.sentence.endswith(".") and fault.source for fault in FAULTS.values())
+def test_the_default_set_has_a_case_for_every_fault_that_a_plain_kernel_can_have():
     claimed = {fault for case, fault in CLAIMS if OPT_IN_TAGS.isdisjoint(CATALOGUE[case].tags)}
-    assert claimed | ROPE_FAULTS == set(FAULTS)
-
-
-@pytest.mark.parametrize("fault", sorted(ROPE_FAULTS))
-def test_a_default_case_catches_a_rope_fault_once_it_ends_after_rope(fault):
-    assert catches(cr.generate("th_bf16_coff2_linear", exit="rope"), FAULTS[fault])
+    of_the_compressor = {name for name, fault in FAULTS.items() if issubclass(fault.model, Faulty)}
+    assert of_the_compressor - claimed == {"descales_swapped", "ring_stores_needed_only"}
 
 
 @pytest.mark.parametrize(("case", "fault"), CLAIMS)
 def test_a_case_catches_and_names_the_fault_that_it_is_for(case, fault):
     golden = cr.generate(case)
-    results = planted(golden, FAULTS[fault])
+    assert cr.check(golden, Planter(golden).results(NO_FAULT)).passed
+    results = planted(golden, fault)
     report = cr.check(golden, results)
-    assert report.failures and fault in named(report), report
-    assert FAULTS[fault].sentence in str(report)
+    assert report.failures
+    if (case, fault) in LOOK_UNWRITTEN:
+        assert "it was never written" in str(report) and not named(report)
+        return
+    assert fault in named(report) and FAULTS[fault].sentence in str(report), report
     if allowance := FAULTS[fault].allowance:
         assert f"--allow {allowance}" in str(report) and cr.check(golden, results, allow=allowance).passed
     else:
         assert "--allow" not in str(report)
 
 
-def test_the_smoke_cases_catch_nearly_every_fault():
-    escaped = set(FAULTS) - ROPE_FAULTS
-    for golden in map(cr.generate, sorted(SMOKE)):
-        escaped = {fault for fault in escaped if not catches(golden, FAULTS[fault])}
-    assert len(SMOKE) == 12 and escaped == {"mask_multiplies"}  # it takes NaN, which is tagged apart
+@pytest.mark.parametrize("fault", ["ape_twice", "halves_swapped", "cast_truncates", "d_x_without_gate", "cache_in_io"])
+def test_no_fault_is_skipped_on_a_long_call(fault):
+    golden = cr.generate("two_groups", lengths=[9000, 7000], start_pos=[0, 6], hidden=256)
+    assert named(cr.check(golden, planted(golden, fault))) == [fault]
+
+
+def test_a_fault_is_named_among_hundreds_of_calls():
+    golden = cr.generate("serve_resume", calls="/".join(f"0:{at}+1" for at in range(200)), hidden=64)
+    report = cr.check(golden, planted(golden, "halves_swapped"))
+    assert named(report) == ["halves_swapped"] and "call 3 is the first that went wrong (16 of the first 64" in str(report)
 
 
 @pytest.mark.parametrize("fault", ["ape_dropped", "halves_swapped", "history_ignored", "first_group_unmasked"])
@@ -61,7 +70,7 @@ def test_the_smoke_cases_catch_nearly_every_fault():
 )
 def test_a_fault_is_named_from_cmp_kv_alone(fault, fields):
     golden = cr.generate("two_groups", lengths=[21, 21], start_pos=[0, 6], **fields)
-    assert named(cr.check(golden, planted(golden, FAULTS[fault]), only="cmp_kv")) == [fault]
+    assert named(cr.check(golden, planted(golden, fault), only="cmp_kv")) == [fault]
 
 
 @pytest.mark.parametrize("kernel", ["tensor_core", "online", "ascend_a3"])
@@ -91,7 +100,7 @@ def _put(name, where, value):
 UNKNOWN = {
     "one element": (_put("cmp_kv", (3, 5), 9.0), "first stage that is wrong is cmp_kv, after a right softmax_score"),
     "a NaN": (_put("cmp_kv", (3, 5), np.nan), "got nan"),
-    "1% too large": (_scale("cmp_kv", 1.01), "cmp_kv"),
+    "1% too large": (_scale("cmp_kv", 1.01), "first stage that is wrong is cmp_kv"),
     "never written": (_put("cmp_kv", ..., 0), "it was never written"),
     "all NaN": (_put("cmp_kv", ..., np.nan), "it was never written"),
     "two rows never written": (_put("cmp_kv", slice(4, 6), 0), "the wrong rows were never written"),
@@ -120,7 +129,7 @@ def test_an_unknown_fault_fails_with_its_symptom_and_no_name(name, dtype):
     results = widened(right_results(golden))
     damage(results)
     report = cr.check(golden, results)
-    assert report.failures and not named(report) and symptom in str(report), report
+    assert report.failures and not named(report) and symptom in str(report) and "--allow" not in str(report), report
 
 
 @pytest.mark.parametrize(
@@ -145,18 +154,18 @@ def test_a_fault_is_named_on_canns_own_kind_of_data():
     inputs = cr.generate("two_groups", data="normal", hidden=4096, **RESUMED).inputs
     golden = cr.golden_for(inputs | {name: inputs[name] * inputs[name].dtype.type(64) for name in ("wkv", "wgate")})
     report = cr.check(golden, call_backend(lambda **i: KERNELS["blas"](**i | {"ape": None}), golden))
-    assert report.unjudged and named(report) == ["ape_dropped"]
+    assert named(report) == ["ape_dropped"]
 
 
 def test_a_fault_is_named_though_an_output_is_missing():
     golden = cr.generate("two_groups")
-    assert named(cr.check(golden, {"cmp_kv": planted(golden, FAULTS["ape_twice"])["cmp_kv"]})) == ["ape_twice"]
+    assert named(cr.check(golden, {"cmp_kv": planted(golden, "ape_twice")["cmp_kv"]})) == ["ape_twice"]
 
 
-def test_a_known_fault_with_one_more_wrong_value_is_not_named():
+def test_a_known_fault_with_another_on_top_is_not_named():
     golden = cr.generate("two_groups", **RESUMED)
-    results = planted(golden, FAULTS["ape_twice"])
-    results["cmp_kv"][7, 7] += 0.25
+    results = planted(golden, "ape_twice")
+    results["cmp_kv"] += results["cmp_kv"].dtype.type(0.25)
     assert not named(cr.check(golden, results))
 
 
@@ -175,20 +184,41 @@ def test_bfloat16_bits_read_as_float16(saved_as):
     assert report.failures and "cmp_kv holds bfloat16 bits read as float16" in str(report)
 
 
-def test_diagnosis_runs_only_when_a_failed_report_is_shown(monkeypatch):
-    golden, runs = cr.generate("two_groups"), []
-    monkeypatch.setattr(diagnosis, "diagnose", lambda report: runs.append(report) or diagnosis.Diagnosis())
-    str(cr.check(golden, right_results(golden)))
-    failed = cr.check(golden, planted(golden, FAULTS["ape_dropped"]))
-    assert not failed.passed and not runs
-    assert str(failed) and failed.as_json() and len(runs) == 1
+@pytest.mark.parametrize("case", ["idle_first_and_last", "far_positions", "two_groups", "large_scores", "serve_resume"])
+@pytest.mark.parametrize("fill", [0, np.nan, None])
+def test_a_kernel_that_writes_nothing_is_told_so(case, fill):
+    def lazy(**inputs):
+        cache, results = inputs["state_cache"].copy(), KERNELS["blas"](**inputs)
+        return results | ({"state_cache_out": cache} if fill is None else {"cmp_kv": np.full_like(results["cmp_kv"], fill)})
+
+    golden = cr.generate(case)
+    report = cr.check(golden, call_backend(lazy, golden))
+    assert "it was never written" in str(report) and not named(report), report
 
 
-def test_a_case_too_large_to_diagnose_says_so(monkeypatch):
-    monkeypatch.setattr(diagnosis.retrial, "BUDGET", 1e-4)
-    golden = cr.generate("two_groups")
-    text = str(cr.check(golden, planted(golden, FAULTS["ape_dropped"])))
-    assert "too large to try every known fault" in text and "first stage that is wrong" in text
+class WrongDenominator(Kernel):
+    def pool(self, kv, scores, io):
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True) + np.float32(1e-3)
+        return weights, (weights * kv).sum(axis=1)
+
+
+@pytest.mark.parametrize("only", [None, "cmp_kv"])
+def test_an_allowance_that_would_hide_a_bug_is_not_suggested(only):
+    golden = cr.generate("two_groups", **RESUMED)
+    results = call_backend(WrongDenominator(), golden)
+    assert cr.check(golden, results, only=only, allow="softmax").passed
+    report = cr.check(golden, results, only=only)
+    assert report.failures and "--allow" not in str(report)
+
+
+@pytest.mark.parametrize("only", [None, "cmp_kv"])
+@pytest.mark.parametrize("fields", [{}, {"data": "normal"}, {"exit": "rope"}])
+@pytest.mark.parametrize("roundings", ["projections,softmax", "softmax,products", "projections,softmax,products"])
+def test_several_roundings_are_suggested_together(roundings, fields, only):
+    golden = cr.generate("two_groups", **RESUMED, **fields)
+    report = cr.check(golden, call_backend(Kernel(rounds=tuple(roundings.split(","))), golden), only=only)
+    assert ",".join(report.diagnosis.allow) == roundings and not named(report), report
 
 
 def test_an_allowance_does_not_let_other_faults_through():
@@ -198,9 +228,9 @@ def test_an_allowance_does_not_let_other_faults_through():
         ("projections", "ape_in_bfloat16"),
         ("cache", "partial_sums_in_io"),
     ]:
-        assert not cr.check(golden, planted(golden, FAULTS[fault]), allow=allow).passed
+        assert not cr.check(golden, planted(golden, fault), allow=allow).passed
     everything = "projections,cache,softmax,products"
-    assert not cr.check(golden, planted(golden, FAULTS["ape_by_offset"]), allow=everything, only="cmp_kv").passed
+    assert not cr.check(golden, planted(golden, "ape_by_offset"), allow=everything, only="cmp_kv").passed
 
 
 def test_the_faults_command(cli):

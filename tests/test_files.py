@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 from numpy.lib import format as npy
 from safetensors.numpy import load_file, save_file
-from support.helpers import ROOT, one_line, right_results, widened
+from support.helpers import ROOT, one_line, planted, right_results, widened
 from support.kernels import backend
 
 import compressor_ref as cr
-from compressor_ref.files import writing
-from compressor_ref.verdict.faults import FAULTS
-from compressor_ref.verdict.plant import planted
+from compressor_ref.formats import writing
 
 CASE = "th_bf16_coff2_linear_grad"
 PINNED = sorted((ROOT / "goldens" / "v1").iterdir())
@@ -41,7 +39,7 @@ def test_the_main_job_with_nothing_but_np_load(cli):
     file = dict(np.load("goldens/th_c4a_bf16.npz"))
     assert all(values.dtype.kind in "fiub" for values in file.values())
     assert file["x"].dtype == np.float32 and "seqused" not in file
-    assert json.loads(file["meta"].tobytes())["format_version"] == 1
+    assert json.loads(file["meta"].tobytes())["format_version"] == 2
     np.savez("out.npz", **widened(backend(**file, seqused=None, start_pos=None, dtype="bfloat16", grad_enabled=True)))
     assert cli("check", "out.npz").stdout.startswith("PASS  th_c4a_bf16 (goldens/th_c4a_bf16.npz)")
 
@@ -51,7 +49,7 @@ def test_version_1_goldens_open_whole(path):
     golden = cr.load(path)
     report = cr.check(golden, right_results(golden))
     assert set(report.statuses.values()) == {"pass"} and not report.unjudged
-    assert not cr.check(golden, planted(golden, FAULTS["ape_in_bfloat16"])).passed
+    assert not cr.check(golden, planted(golden, "ape_in_bfloat16")).passed
 
 
 @pytest.mark.parametrize("format", ["npz", "safetensors", "bin"])
@@ -251,7 +249,7 @@ def test_a_result_is_not_a_golden(cli, results):
 
 
 def _newer(file):
-    file["meta"] = np.frombuffer(json.dumps({"format_version": 2}).encode(), np.uint8)
+    file["meta"] = np.frombuffer(json.dumps({"format_version": 3}).encode(), np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -260,8 +258,8 @@ def _newer(file):
         (lambda file: file["x"].__setitem__((0, 0), 0.1), "no longer match its hash"),
         (lambda file: file.pop("ape"), "no longer match its hash"),
         (lambda file: file.update(cmp_ratio=np.array(2)), "no longer match its hash"),
-        (lambda file: file.pop("expected.d_x"), "it lacks expected.d_x"),
-        (_newer, "has format version 2, and this release reads up to 1"),
+        (lambda file: file.pop("expected.d_x"), "expected values, bounds or meta"),
+        (_newer, "has format version 3, and this release reads up to 2"),
     ],
 )
 def test_an_altered_golden_is_refused(cli, results, edit, reason):
@@ -346,7 +344,7 @@ def test_an_edited_manifest(cli, old, new):
 
 def test_a_stored_golden_redoes_no_matrix_product(cli, results, monkeypatch):
     np.savez("out.npz", **results)
-    monkeypatch.setattr("compressor_ref.reference.call.Tokens.weights", None)
+    monkeypatch.setattr("compressor_ref.operator.call.Call.parameters", None)
     cli("check", "out.npz")
 
 

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from support.helpers import BACKWARD_INPUTS, everything, forward, in_float64
 
 import compressor_ref as cr
-from compressor_ref.golden import golden_of
+from compressor_ref.goldens.make import golden_of
 from compressor_ref.testing import edge_cases, serving_cases
 
 
 def inputs_of(case):
+    case = case.changed({"x_exp": 0, "kv_exp": 0, "grad_exp": 0})  # so that one tolerance serves
     return in_float64(golden_of(case, "drawn").inputs)
 
 
@@ -89,21 +90,18 @@ def test_a_ring_equals_a_linear_cache(case):
 def test_a_scenario_equals_each_sequence_in_one_call(case):
     """So no page is freed while a later call, even one that goes back, still reads it."""
     golden, kept, rows = golden_of(case, "drawn"), {}, {}
-    for step, inputs, expected in zip(case.steps, golden.calls, golden.expected, strict=True):
-        for sequence, span in zip(step.sequence_ids, expected.call.walk.spans, strict=True):
-            if span.positions:
-                kept[sequence] = [
-                    *kept.get(sequence, [])[: span.positions.start],
-                    *inputs["x"][span.tokens(span.positions)],
-                ]
-            for row, group in enumerate(span.groups, span.first_row):
+    for step, call, expected in zip(case.steps, golden.calls, golden.expected, strict=True):
+        for sequence, s in zip(step.sequence_ids, call.layout.batch, strict=True):
+            if s.positions:
+                kept[sequence] = [*kept.get(sequence, [])[: s.positions.start], *call.inputs["x"][s.tokens]]
+            for row, group in enumerate(s.groups, s.first_row):
                 rows[sequence, group] = expected.values["cmp_kv"][row]
-    weights = [golden.calls[0][name].astype(np.float32) for name in ("wkv", "wgate")]
+    weights = [golden.inputs[name].astype(np.float32) for name in ("wkv", "wgate")]
     for sequence, tokens in kept.items():
         x = np.array(tokens, np.float32)[None]
-        out = cr.compressor(x, *weights, None, golden.calls[0]["ape"], case.cmp_ratio, coff=case.coff)
+        out = cr.compressor(x, *weights, None, golden.inputs["ape"], case.cmp_ratio, coff=case.coff)
         for group, values in enumerate(pooled(out)):
-            np.testing.assert_allclose(rows[sequence, group], values, atol=1e-6)
+            np.testing.assert_allclose(rows[sequence, group], values, atol=1e-6 * 2.0**case.kv_exp)
 
 
 @given(edge_cases(None, grad=True))

@@ -12,7 +12,7 @@ from support.helpers import everything, forward, in_float64
 from support.naive import naive
 
 import compressor_ref as cr
-from compressor_ref.golden import golden_of
+from compressor_ref.goldens.make import golden_of
 from compressor_ref.testing import edge_cases
 
 VECTORS = sorted(Path(__file__).with_name("vectors").glob("*.npz"))
@@ -51,7 +51,7 @@ def test_cann_vectors(path):
     assert report.passed and not report.unjudged, report
 
 
-@given(edge_cases(None, grad=True))
+@given(edge_cases(None, grad=True, x_exp=0, kv_exp=0, grad_exp=0))
 def test_equals_the_naive_twin(case):
     inputs = in_float64(golden_of(case, "drawn").inputs)
     got = everything(inputs)
@@ -123,7 +123,7 @@ def test_gradients_equal_finite_differences(coff, layout):
 
 
 def test_long_sequences_are_the_same_in_pieces(monkeypatch):
-    monkeypatch.setattr("compressor_ref.reference.arrays.CACHE_PIECE", 4096)
+    monkeypatch.setattr("compressor_ref.operator.pieces.PIECE_TOKENS", 500)
     # Longer than a piece of any stage, with a gap that makes one piece of tokens non-contiguous.
     fields = {"lengths": [2500, 2300], "seqused": [2401, 2300], "start_pos": [0, 7], "hidden": 4, "head_dim": 16}
     inputs = in_float64(cr.generate("two_groups", cmp_ratio=3, **fields).inputs)
@@ -145,7 +145,7 @@ def test_arguments_change_only_with_inplace():
     golden = cr.generate("th_bf16_coff2_linear_grad")
     inputs = golden.inputs
     expected = everything(inputs)["state_cache_out"]
-    for name, value in golden.calls[0].items():
+    for name, value in golden.calls[0].inputs.items():
         np.testing.assert_array_equal(inputs.get(name, value), value)
 
     strided = np.full((len(expected), 3, *expected.shape[1:]), 7, np.float32)

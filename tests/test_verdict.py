@@ -5,12 +5,11 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from support.helpers import right_results, widened
+from support.helpers import failed, right_results, widened
 from support.kernels import KERNELS
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
-from compressor_ref.names import RESULTS
 
 CASE = "th_bf16_coff2_linear_grad"
 
@@ -25,11 +24,7 @@ def results(golden):
     return widened(right_results(golden))
 
 
-def failed(report):
-    return {name for name, status in report.statuses.items() if status in ("fail", "missing")}
-
-
-@pytest.mark.parametrize("name", [name for name in RESULTS if not name.endswith("_proj")])
+@pytest.mark.parametrize("name", cr.generate(CASE).result_names)
 @pytest.mark.parametrize("value", [np.nan, np.inf, 100])
 def test_every_valid_element_counts(golden, results, name, value):
     valid = results[name][:7] if name in ("cmp_kv", "softmax_score", "kv") else results[name]
@@ -210,30 +205,3 @@ def test_the_dtype_of_widened_inputs():
     assert single.dtype == "float32" and cr.check(single, right_results(single)).passed
 
 
-class TestCannRule:
-    def test_it_passes_a_few_wrong_values_but_no_nan(self, golden, results):
-        results["cmp_kv"][0, :4] += 1  # 4 of 896 are within its 0.5%
-        report = cr.check(golden, results, rule="cann")
-        assert report.passed and "by CANN's rule" in str(report) and not cr.check(golden, results).passed
-        results["cmp_kv"][0, 0] = np.nan
-        assert failed(cr.check(golden, results, rule="cann")) == {"cmp_kv"}
-        results["cmp_kv"][0, :5] = 9
-        assert failed(cr.check(golden, results, rule="cann")) == {"cmp_kv"}
-
-    def test_it_fails_a_kernel_that_is_more_accurate_and_names_no_fault(self, golden):
-        report = cr.check(golden, call_backend(KERNELS["float64_sums"], golden), rule="cann")
-        assert failed(report) == {"d_x", "d_wkv", "d_wgate"} and not report.diagnosis.faults
-
-    def test_all_of_the_unwritten_cache_must_be_near(self, golden, results):
-        results["state_cache_out"][0, 0, 0] *= 1.001
-        assert cr.check(golden, results, rule="cann").passed
-        results["state_cache_out"][0, 0, 0] += 1
-        assert failed(cr.check(golden, results, rule="cann")) == {"state_cache_out"}
-
-    def test_its_backward_is_fed_the_kernels_own_saved_tensors(self, golden, results):
-        results["kv"] *= 2
-        assert failed(cr.check(golden, results, rule="cann")) == {"kv", "d_x", "d_wgate", "d_ape"}
-
-    def test_it_takes_no_allowance(self, golden, results):
-        with pytest.raises(ValueError, match="cannot be combined"):
-            cr.check(golden, results, rule="cann", allow="cache")

@@ -2,19 +2,24 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from math import isfinite
 from typing import Any
 
-from ..errors import InputError
-from ..names import INT32_MAX, choose, io_name, words
-from .steps import Step, parse_calls
+from ..base.errors import InputError
+from ..base.typed import INT32_MAX, choose, dtype_name, words
+from ..operator.rings import smallest_ring
+from ..operator.tensors import SCALARS
+from .steps import Step, parse_calls, ring_for_rollbacks
 
-MAX_GIB = 16.0  # of a golden's arrays
+EXPONENTS = ("x_exp", "kv_exp", "score_exp", "grad_exp")
+_KV_FIELDS = ("kv_format", "kv_layout", "kv_page_rows", "kv_page_align", "kv_skips", "hadamard")
 
 
 @dataclass(frozen=True)
 class Case:
-    """docs/cases.md describes each field."""
+    """docs/cases.md describes each field. New ones go last, so that the hashes in the names of variants stay."""
 
     layout: str = "TH"
     dtype: str = "bfloat16"
@@ -32,8 +37,8 @@ class Case:
     seed: int = 0
     entry: str = "x"
     exit: str = "pooled"
-    rotary_mode: int = 1
-    rope_head_dim: int = 64
+    rotary_mode: int = SCALARS["rotary_mode"].default
+    rope_head_dim: int = SCALARS["rope_head_dim"].default
     ape: bool = True
     spare_tokens: int = 0
     empty_length: int = 4
@@ -42,6 +47,20 @@ class Case:
     nan_unused: bool = False
     calls: str | None = None
     shared_prefix: int = 0
+    ring_policy: str = SCALARS["ring_policy"].default
+    first_page: int = 1
+    x_exp: int = 0
+    kv_exp: int = 0
+    score_exp: int = 0
+    grad_exp: int = 0
+    norm: bool = True
+    norm_eps: float = SCALARS["norm_eps"].default
+    hadamard: bool = SCALARS["hadamard"].default
+    kv_format: str | None = None
+    kv_layout: str = SCALARS["kv_layout"].default
+    kv_page_rows: int = 4
+    kv_page_align: int | None = None
+    kv_skips: bool = False
 
     def changed(self, changes: Mapping[str, Any]) -> "Case":
         """This case with other values, given as Python objects or as people type them."""
@@ -52,10 +71,17 @@ class Case:
             dropped |= {"seqused": None, "start_pos": None}
         if given.get("calls"):
             dropped |= {"lengths": (), "seqused": None, "start_pos": None}
-        if given.get("exit") == "rope":
+        if given.get("exit", "pooled") != "pooled" or given.get("entry") == "hifloat8":
             dropped |= {"grad": False}
+        if given.get("entry") == "hifloat8":
+            dropped |= {"dtype": "bfloat16"}
+        if given.get("dtype") == "float16" or given.get("entry") == "hifloat8":
+            dropped |= dict.fromkeys(EXPONENTS, 0)
         case = replace(self, **(dropped | given))
-        case._validate()
+        for name in _KV_FIELDS:
+            if case.exit != "quantized" and getattr(case, name) != getattr(self, name):
+                raise InputError(f"{name} is {typed_value(given[name])}, but that needs exit=quantized")
+        case.validate()
         return case
 
     def differences(self, base: "Case") -> list[str]:
@@ -64,12 +90,15 @@ class Case:
         >>> Case(lengths=(3, 5), grad=True).differences(Case())
         ['lengths=3,5', 'grad=true']
         """
-        ours, theirs = asdict(self), asdict(base)
+        theirs = base.as_dict()
         if len(self.lengths) != len(base.lengths):
             theirs |= {"seqused": None, "start_pos": None}
-        return [f"{name}={_typed(value)}" for name, value in ours.items() if value != theirs[name]]
+        return [f"{name}={typed_value(value)}" for name, value in self.as_dict().items() if value != theirs[name]]
 
-    @property
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FIELDS}
+
+    @cached_property
     def steps(self) -> list[Step]:
         if self.calls:
             return parse_calls(self.calls, self.layout)
@@ -80,70 +109,88 @@ class Case:
             return (sum(step.lengths) + self.spare_tokens,)
         return len(step.lengths), step.lengths[0] if step.lengths else self.empty_length
 
-    def runs_on(self, target: str) -> bool:
-        """Whether the case is within the limits of an Ascend 950 ("950") or an Atlas A2/A3 ("a3")."""
-        fits = (
-            self.head_dim in (128, 512)
-            and self.hidden in range(1024, 10241, 512)
-            and self.block_size <= 1024
-            and 2 <= self.cmp_ratio <= 128
-            and not (self.grad and any(0 in self.token_shape(step) for step in self.steps))
-        )
-        if target == "950":
-            return fits
-        return fits and self.cmp_ratio.bit_count() == 1 and not (self.cache_mode == 2 or self.cache_gap or self.grad)
+    @property
+    def goes_back(self) -> bool:
+        return any(step.rolls_back for step in self.steps)
 
-    def _validate(self) -> None:
+    @property
+    def smallest_ring(self) -> int:
+        for_rollbacks = ring_for_rollbacks(self.steps, self.cmp_ratio, self.coff) if self.goes_back else 0
+        return max(smallest_ring(self.cmp_ratio, self.coff), for_rollbacks)
+
+    def validate(self) -> None:
         for name, values in (("seqused", self.seqused), ("start_pos", self.start_pos)):
             if values is not None and len(values) != len(self.lengths):
-                raise InputError(f"{name} has {len(values)} values, but lengths has {len(self.lengths)} sequences")
+                raise InputError(
+                    f"{name} has {len(values)} values, but lengths has {len(self.lengths)} sequences", name
+                )
         for index, (used, length) in enumerate(zip(self.seqused or (), self.lengths, strict=False)):
             if used > length:
-                raise InputError(f"seqused[{index}] is {used}, but must be at most the sequence's length, {length}")
-        ring, smallest_ring = self.cache_mode == 2, self.coff * self.cmp_ratio - 1
-        steps = self.steps
-        rules = [
-            (self.layout == "BSH" and len(set(self.lengths)) > 1, "lengths", "BSH needs equal lengths"),
-            (self.layout == "BSH" and self.spare_tokens, "spare_tokens", "only TH has spare capacity"),
-            (
-                ring and self.block_size < smallest_ring,
-                "block_size",
-                f"a ring needs at least coff·cmp_ratio - 1 = {smallest_ring}",
-            ),
-            (self.exit == "rope" and self.grad, "grad", "exit=rope is forward only"),
-            (
-                self.exit == "rope" and (self.rope_head_dim % 2 or self.rope_head_dim > self.head_dim),
-                "rope_head_dim",
-                f"it must be even and at most head_dim, {self.head_dim}",
-            ),
-            (self.calls and self.lengths, "lengths", "calls gives the lengths; add calls=none to drop them"),
-            (self.calls and self.pages == "page0", "pages", "that is for a single call"),
-            (ring and any(step.rolls_back for step in steps), "cache_mode", "calls goes back, which a ring cannot"),
-            (self.shared_prefix and (ring or not self.calls), "shared_prefix", "that needs calls and cache_mode=1"),
-            (
-                any(step.revised_below(self.shared_prefix) for step in steps),
-                "shared_prefix",
-                "calls goes back into the prefix, which is read-only",
-            ),
-        ]
-        for broken, name, rule in rules:
-            if broken:
-                raise InputError(f"{name} is {_typed(getattr(self, name))}, but {rule}")
+                raise InputError(
+                    f"seqused[{index}] is {used}, but must be at most the sequence's length, {length}", "seqused"
+                )
+        if broken := self._broken_batch_rule() or self._broken_cache_rule() or self._broken_boundary_rule():
+            name, rule = broken
+            raise InputError(f"{name} is {typed_value(getattr(self, name))}, but {rule}", name)
+
+    def _broken_batch_rule(self) -> tuple[str, str] | None:
+        if self.layout == "BSH" and len(set(self.lengths)) > 1:
+            return "lengths", "BSH needs equal lengths"
+        if self.layout == "BSH" and self.spare_tokens:
+            return "spare_tokens", "only TH has spare capacity"
+        if self.calls and self.lengths:
+            return "lengths", "calls gives the lengths; add calls=none to drop them"
+        if any(start + length > INT32_MAX for start, length in zip(self.start_pos or (), self.lengths, strict=False)):
+            return "start_pos", f"a sequence must end at or before position {INT32_MAX}, the int32 limit"
+        return None
+
+    def _broken_cache_rule(self) -> tuple[str, str] | None:
+        ring = self.cache_mode == 2
+        if ring and self.goes_back and self.ring_policy != "last":
+            return "cache_mode", "calls goes back, which a ring can only with ring_policy=last"
+        if ring and self.block_size < self.smallest_ring:
+            why = "to go back as far as calls does" if self.goes_back else "for a window's history, coff·cmp_ratio - 1"
+            return "block_size", f"a ring needs at least {self.smallest_ring} rows {why}"
+        if self.calls and self.pages == "page0":
+            return "pages", "that is for a single call"
+        if self.shared_prefix and (ring or not self.calls):
+            return "shared_prefix", "that needs calls and cache_mode=1"
+        if any(step.revised_below(self.shared_prefix) for step in self.steps):
+            return "shared_prefix", "calls goes back into the prefix, which is read-only"
+        return None
+
+    def _broken_boundary_rule(self) -> tuple[str, str] | None:
+        quant = self.entry == "hifloat8"
+        if self.grad and (self.exit != "pooled" or quant):
+            return "grad", f"{'entry=hifloat8' if quant else f'exit={self.exit}'} is forward only"
+        if self.exit != "pooled" and (self.rope_head_dim % 2 or self.rope_head_dim > self.head_dim):
+            return "rope_head_dim", f"it must be even and at most head_dim, {self.head_dim}"
+        if quant and self.dtype != "bfloat16":
+            return "dtype", "entry=hifloat8 always gives bfloat16"
+        for name in EXPONENTS:
+            if getattr(self, name) and (quant or self.dtype == "float16"):
+                return name, "only bfloat16 inputs have the range for it"
+        return None
 
 
 FIELDS = tuple(field.name for field in fields(Case))
 _CHOICES = {
     "layout": ("TH", "BSH"),
-    "data": ("exact", "normal", "large_scores", "rising"),
-    "entry": ("x", "projected", "projected_io"),
-    "exit": ("pooled", "rope"),
+    "dtype": ("bfloat16", "float16"),
+    "data": ("exact", "normal", "large_scores", "spread_scores", "rising", "edge_rows"),
+    "entry": ("x", "projected", "projected_io", "hifloat8"),
+    "exit": ("pooled", "rope", "quantized"),
     "pages": ("needed", "all", "page0"),
+    **{name: SCALARS[name].choices for name in ("ring_policy", "kv_format", "kv_layout")},
 }
 _RANGES = {
-    **dict.fromkeys(("hidden", "head_dim", "cmp_ratio", "block_size"), (1, INT32_MAX)),
+    **dict.fromkeys(("hidden", "head_dim", "cmp_ratio", "block_size", "first_page"), (1, INT32_MAX)),
+    **dict.fromkeys(("kv_page_rows", "kv_page_align"), (1, INT32_MAX)),
     **dict.fromkeys(("coff", "cache_mode", "rotary_mode"), (1, 2)),
     **dict.fromkeys(("seed", "cache_gap"), (0, 2**60)),
+    **dict.fromkeys(EXPONENTS, (-32, 32)),
 }
+_OPTIONAL = ("seqused", "start_pos", "calls", "kv_format", "kv_page_align")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -165,18 +212,22 @@ def parse_fields(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _parse(name, value) for name, value in named.items()}
 
 
+def parse_flag(name: str, value: Any) -> bool:
+    return _BOOLEANS[choose(f"{name} value", value, _BOOLEANS)]
+
+
 def _parse(name: str, value: Any) -> Any:
     absent = value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
-    if absent and name in ("seqused", "start_pos", "calls"):
+    if absent and name in _OPTIONAL:
         return None
-    if name == "dtype":
-        return io_name(value)
     if name in _CHOICES:
-        return choose(name, str(value), _CHOICES[name])
+        return choose(name, dtype_name(value) if name == "dtype" else value, _CHOICES[name])
     if name == "calls":
         return "".join(str(value).split()) or None
-    if name in ("grad", "ape", "nan_unused"):
-        return not absent and _BOOLEANS[choose(f"{name} value", str(value), _BOOLEANS)]
+    if name == "norm_eps":
+        return _number(name, value)
+    if isinstance(getattr(Case, name), bool):
+        return not absent and parse_flag(name, value)
     if name in ("lengths", "seqused", "start_pos"):
         items = () if absent else words(value) if isinstance(value, str) else value
         return tuple(_integer(name, item) for item in (items if isinstance(items, Iterable) else [items]))
@@ -188,13 +239,23 @@ def _integer(name: str, value: Any) -> int:
     try:
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
-        raise InputError(f"{name} has the value {value!r}, but takes whole numbers") from None
+        raise InputError(f"{name} has the value {value!r}, but takes whole numbers", name) from None
     if not lowest <= number <= highest:
-        raise InputError(f"{name} has the value {number}, but takes {lowest} to {highest}")
+        raise InputError(f"{name} has the value {number}, but takes {lowest} to {highest}", name)
     return number
 
 
-def _typed(value: Any) -> str:
+def _number(name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = -1
+    if not isfinite(number) or number < 0:
+        raise InputError(f"{name} has the value {value!r}, but takes a number from 0 up, such as 1e-6")
+    return number
+
+
+def typed_value(value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return value if isinstance(value, str) else str(value).lower()

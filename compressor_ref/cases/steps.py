@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
-from ..errors import InputError
+from ..base.errors import InputError
+from ..operator.rings import history_length
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Step:
     start_pos: tuple[int, ...] | None
     rolls_back: tuple[int, ...] = ()  # the starts that lie before the sequence's last end
 
-    @property
+    @cached_property
     def positions(self) -> list[range]:
         used = self.lengths if self.seqused is None else self.seqused
         starts = self.start_pos or (0,) * len(used)
@@ -49,6 +51,26 @@ def parse_calls(text: str, layout: str) -> list[Step]:
         lengths, seqused = (counts, None) if layout == "TH" else ((max(1, *counts),) * len(ids), counts)
         steps.append(Step(ids, lengths, seqused, starts, tuple(rolls_back)))
     return steps
+
+
+def ring_for_rollbacks(steps: list[Step], cmp_ratio: int, coff: int) -> int:
+    """The rows that a ring of the last positions needs, so that every call finds its history after going back.
+
+    >>> ring_for_rollbacks(parse_calls("0:0+10/0:5+3", "TH"), cmp_ratio=4, coff=1)  # position 4 must outlive 9
+    6
+    """
+    needed, sent = 0, dict[int, list[range]]()
+    for step in steps:
+        for sequence, positions in zip(step.sequence_ids, step.positions, strict=True):
+            oldest = positions.start - history_length(positions.start, cmp_ratio, coff)
+            if oldest < positions.start and positions.stop // cmp_ratio > positions.start // cmp_ratio:
+                for earlier in reversed(sent[sequence]):  # back to the call that stored the oldest position
+                    needed = max(needed, earlier.stop - oldest)
+                    if oldest in earlier:
+                        break
+            if positions:
+                sent.setdefault(sequence, []).append(positions)
+    return needed
 
 
 def _parse_sequence(text: str) -> tuple[int, int, int]:

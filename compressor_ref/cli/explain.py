@@ -1,26 +1,28 @@
 import re
-from typing import Any
+from pathlib import Path
 
 import click
 
-from ..cases.catalogue import find
-from ..errors import InputError
-from ..names import words
+from ..base.errors import InputError
+from ..base.typed import words
+from ..cases.selection import Selection
 from . import options
 
 
 @click.command("explain")
-@click.option("--case", "name", required=True, metavar="NAME", help="The case.")
-@options.settings
+@options.selection("tags", "exclude")
+@options.table
 @click.option("--row", "rows", multiple=True, metavar="ROWS", help="Only these output rows: 5, or 3..7. BSH counts on.")
 @click.option("--call", "calls", multiple=True, type=click.IntRange(0), metavar="N", help="Only this call.")
 @options.max_gib
-def command(name: str, changes: dict[str, Any], rows: list[str], calls: list[int], max_gib: float) -> None:
-    """Show which positions feed each output row, where they come from, and which cache rows are stored."""
+def command(selection: Selection, table: Path | None, rows: list[str], calls: list[int], max_gib: float) -> None:
+    """Show which positions feed each output row, where they come from, and which cache rows and bytes are stored."""
     from ..cases.explain import explain
 
-    ((name, case),) = options.variants([find(name)], changes, max_gib).items()
-    click.echo(f"{name}: " + "\n".join(explain(case, [_rows(word) for word in words(rows)], set(calls))))
+    if not selection.patterns:
+        raise InputError("say which case: --case NAME")
+    entry = options.only_entry(selection, table, max_gib)
+    click.echo(f"{entry.name}: " + "\n".join(explain(entry.case, [_rows(word) for word in words(rows)], set(calls))))
 
 
 def _rows(typed: str) -> range:

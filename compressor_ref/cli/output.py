@@ -16,7 +16,7 @@ def complain(problem: object, kind: str = "error") -> None:
     click.echo(f"{kind}: {problem}", err=True)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def as_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

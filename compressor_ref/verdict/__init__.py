@@ -1,1 +1,1 @@
-"""The verdict: bounds, comparison, known faults and the report. docs/verdict.md explains the method."""
+"""Compares results with a golden, and says where they are wrong."""

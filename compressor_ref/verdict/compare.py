@@ -1,20 +1,23 @@
 """Comparing one output with its expected values, every valid element of it."""
 
-from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..reference.arrays import FLOAT32, FLOAT64, Array, DType, Rows, pieces, rows_per_piece, widen
-from .bounds.limits import Limit
-from .bounds.rounding import TAU, half_ulp, overflow_threshold
+from ..base.blocks import as_rows, blocks, map_blocks
+from ..base.dtypes import FLOAT32, Array, DType, Rows, widen
+from ..bounds.limits import Limit, ProductLimit
+from ..bounds.rounding import TAU, half_ulp, overflow_threshold
+
+MOST_WRONG_BLOCKS = 4  # a million values show the pattern of a failure; counting on would only keep the user waiting
 
 
-@dataclass(frozen=True)
-class Misfit:
-    """The values that are out of bounds."""
+class Mismatch(NamedTuple):
+    """The values that are out of bounds. Rows count among those that were compared."""
 
-    by_row: Array  # how many in each row
+    by_row: Array  # how many in each row, as far as they were counted
     by_column: Array
     row: int  # of the worst one
     column: int
@@ -23,98 +26,97 @@ class Misfit:
     allowed: float
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return int(self.by_row.sum())
 
 
 @dataclass(frozen=True)
-class Tally:
-    values: int
-    unjudged: int
-    misfit: Misfit | None
-
-
-@dataclass(frozen=True)
 class Comparison:
-    """`got` and `expected` are tables, [rows, columns], of which `rows` count."""
+    """`got` and `expected` are tables, [rows, columns]. Row `got_rows[i]` of one is compared with `rows[i]` of the other."""
 
     got: Array
+    got_rows: Array
     expected: Array
     rows: Array
     limit: Limit
     precision: DType
-    strict: bool = False  # where there is no bound, still demand the expected value
 
-    def pieces(self) -> Iterator[Rows]:
-        return pieces(self.rows, rows_per_piece(self.expected.shape[1]))
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.expected.shape[1]
 
-    def _got(self, rows: Rows) -> Array:
-        return widen(self.got[rows], FLOAT32)
+    def blocks(self) -> list[slice]:
+        return blocks(len(self.rows), self.expected.shape[1])
 
-    def _excess(self, got: Array, expected: Array) -> Array:
-        """The error beyond what the final cast explains. NaN wherever either side is not finite."""
-        excess = got - expected
-        np.abs(excess, out=excess)
-        if self.precision != FLOAT32:
-            excess -= half_ulp(got, self.precision)
-        return excess
+    def take(self, chosen: Rows) -> tuple[Array, Array, Rows]:
+        """Some of the rows that are compared: what came, what was expected, and where the latter is."""
+        rows = as_rows(self.rows[chosen])
+        return self.got[as_rows(self.got_rows[chosen])], self.expected[rows], rows
 
-    def excess(self, rows: Rows) -> Array:
-        """The same, settled for special values. An infinity stands for anything past the overflow threshold."""
-        got, expected = self._got(rows), self.expected[rows]
-        overflowed = overflow_threshold(self.precision) - np.sign(got) * expected
-        excess = np.where(np.isinf(got), overflowed, self._excess(got, expected))
-        same = (got == expected) | (np.isnan(got) & np.isnan(expected)) | ((got == 0) & (np.abs(expected) < TAU))
-        return np.where(same, 0, np.where(np.isnan(excess), np.inf, excess))
+    def ratio(self, chosen: Rows) -> Array:
+        """Error over bound: above 1 fails. NaN where there is no bound."""
+        got, expected, rows = self.take(chosen)
+        return self.limit.ratio(rows, excess(widen(got), expected, self.precision))
 
-    @np.errstate(all="ignore")
-    def ratio(self, rows: Rows) -> Array:
-        """Error over bound: above 1 fails."""
-        excess = self.excess(rows)
-        ratio = self.limit.ratio(rows, excess)
-        return np.where(np.isnan(ratio), np.where(self.strict & (excess > 0), np.inf, 0), ratio)
-
-    @np.errstate(all="ignore")
-    def tally(self, first_only: bool = False) -> Tally:
-        """With `first_only`, stops at the first piece that has a value out of bounds."""
-        every_row, width = np.arange(len(self.expected)), self.expected.shape[1]
-        by_row, by_column = np.zeros(len(every_row), int), np.zeros(width, int)
-        worst, unjudged = (1.0, 0.0, 0, 0), 0
-        scale = self._scale()
-        informative = self.limit.largest() <= scale / 2
-        for rows in self.pieces():
-            expected = self.expected[rows]
-            admitted = self.limit.admits(rows, self._excess(self._got(rows), expected))
-            if not (admitted and informative):
-                # A bound says nothing if it lets through half of the value, and of the output's usual size.
-                unjudged += int((~(self.limit.typical(rows) <= np.maximum(np.abs(expected), scale) / 2)).sum())
-            if admitted:
-                continue
-            ratio = self.ratio(rows)
-            if (top := float(ratio.max(initial=0))) > 1:
-                bad = ratio > 1
-                by_row[rows] = bad.sum(axis=1)
-                by_column += bad.sum(axis=0)
-                # Where the bound is 0, every ratio is infinite: the largest error is the worst.
-                errors = np.where(ratio == top, self.excess(rows), 0)
-                row, column = np.unravel_index(errors.argmax(), errors.shape)
-                if (top, errors[row, column]) > worst[:2]:
-                    worst = (top, float(errors[row, column]), int(every_row[rows][row]), int(column))
-                if first_only:
-                    break
-        misfit = self._misfit(by_row, by_column, *worst[2:]) if by_row.any() else None
-        return Tally(len(self.rows) * width, unjudged, misfit)
-
-    def _scale(self) -> float:
-        """The root mean square of some rows. If they are all zero, any finite bound says something."""
-        sample = self.expected[self.rows[:: max(1, len(self.rows) // 16) | 1]].astype(FLOAT64)
-        sample = sample[np.isfinite(sample)]
-        return float(np.sqrt(np.mean(sample * sample))) if sample.any() else overflow_threshold(FLOAT32)
-
-    def _misfit(self, by_row: Array, by_column: Array, row: int, column: int) -> Misfit:
-        rows = slice(row, row + 1)
-        got, expected = self._got(rows), self.expected[rows]
+    def allowed(self, chosen: Rows) -> Array:
+        """The usual size of the error that passes, the final cast included."""
+        _, expected, rows = self.take(chosen)
         allowed = np.broadcast_to(self.limit.typical(rows), expected.shape)
+        return allowed if self.precision == FLOAT32 else allowed + half_ulp(expected, self.precision) * (expected != 0)
+
+    @np.errstate(all="ignore")
+    def mismatch(self, most_wrong_blocks: float = MOST_WRONG_BLOCKS) -> Mismatch | None:
+        by_row, by_column = np.zeros(len(self.rows), int), np.zeros(self.expected.shape[1], int)
+        worst, wrong_blocks = (1.0, 0.0, 0, 0), 0
+        with closing(map_blocks(self._surely_right, self.blocks())) as answers:
+            for block, right in zip(self.blocks(), answers, strict=True):
+                if right or not (bad := (ratio := self.ratio(block)) > 1).any():
+                    continue
+                by_row[block] = np.count_nonzero(bad, axis=1)
+                by_column += np.count_nonzero(bad, axis=0)
+                worst = max(worst, self._worst(block, ratio), key=lambda each: each[:2])
+                wrong_blocks += 1
+                if wrong_blocks >= most_wrong_blocks:
+                    by_row = by_row[: block.stop]
+                    break
+        if not wrong_blocks:
+            return None
+        row, column = worst[2:]
+        one = slice(row, row + 1)
+        numbers = (float(each[0, column]) for each in (*self.take(one)[:2], self.allowed(one)))
+        return Mismatch(by_row, by_column, row, column, *numbers)
+
+    def _surely_right(self, block: slice) -> bool:
+        got, expected, rows = self.take(block)
+        if self.limit.exact and self.precision == FLOAT32:
+            return bool((got == expected).all())
+        error = np.subtract(got, expected, dtype=FLOAT32)
+        np.abs(error, out=error)
+        if isinstance(self.limit, ProductLimit) and self.limit.surely_admits(rows, error, by_column=False):
+            return True
         if self.precision != FLOAT32:
-            allowed = allowed + half_ulp(expected, self.precision) * (expected != 0)
-        return Misfit(by_row, by_column, row, column, *(float(each[0, column]) for each in (got, expected, allowed)))
+            error -= half_ulp(widen(got), self.precision)
+        if isinstance(self.limit, ProductLimit):
+            return self.limit.surely_admits(rows, np.maximum(error, 0, out=error), by_column=True)
+        return bool((error <= self.limit.typical(rows)).all())
+
+    def _worst(self, block: slice, ratio: Array) -> tuple[float, float, int, int]:
+        """Where the bound is 0, every ratio is infinite: then the largest error is the worst."""
+        top, (got, expected, _) = np.nanmax(ratio), self.take(block)
+        errors = np.where(ratio == top, np.abs(widen(got) - expected), -1)
+        row, column = np.unravel_index(errors.argmax(), errors.shape)  # NaN counts as the largest
+        return float(top), float(np.nan_to_num(errors[row, column], nan=np.inf)), block.start + int(row), int(column)
+
+
+def excess(got: Array, expected: Array, precision: DType) -> Array:
+    """The error beyond what the final cast explains. An infinity stands for anything past the overflow threshold."""
+    result = np.abs(got - expected)
+    if precision != FLOAT32:
+        result -= half_ulp(got, precision)
+    if not np.isfinite(result).all():
+        result = np.where(np.isinf(got), overflow_threshold(precision) - np.sign(got) * expected, result)
+        same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        result = np.where(same, 0, np.where(np.isnan(result), np.inf, result))
+    if not got.all():
+        result[(got == 0) & (np.abs(expected) < TAU)] = 0  # a kernel may flush subnormals
+    return result

@@ -1,95 +1,99 @@
-"""A finding in the operator's terms."""
+"""A place in an output, in the operator's terms."""
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.call import Call
-from ..reference.walk import Span
-from ..wording import counted, first_to_last, in_brief
-from .compare import Misfit
-from .expect import BY_OUTPUT_ROW, BY_TOKEN, Expected
-from .judge import CACHE, Finding
+from ..base.dtypes import Array
+from ..base.wording import first_to_last, in_brief
+from ..operator.call import Call
+from ..operator.layout import BatchLayout
+from ..operator.tensors import RESULTS, STATE_CACHE
+from .compare import Mismatch
+from .finding import ErrorMap, Worst
+
+# Fewer cells than a plot has pixels, so that one wrong element stays visible.
+ROW_CELLS, COLUMN_CELLS = 96, 256
 
 
-def group_of_row(call: Call, row: int) -> tuple[Span, int]:
-    span = next(span for span in call.walk.spans if 0 <= row - span.first_row < len(span.groups))
-    return span, span.groups[row - span.first_row]
-
-
-def uses_history(call: Call, span: Span, group: int) -> bool:
-    return bool(span.history) and call.walk.window_positions(range(group, group + 1), 0).start < span.positions.start
+def uses_history(layout: BatchLayout, row: int) -> bool:
+    b, group = (int(each[row]) for each in layout.row_groups)
+    s = layout.batch[b]
+    return bool(s.history) and layout.spec.window_positions(range(group, group + 1)).start < s.positions.start
 
 
 def describe_row(call: Call, name: str, row: int) -> str:
-    walk = call.walk
-    if name in BY_OUTPUT_ROW:
-        span, group = group_of_row(call, row)
-        positions = first_to_last(range(group * walk.ratio, (group + 1) * walk.ratio))
-        history = "with history" if uses_history(call, span, group) else "no history"
-        return f"sequence {span.sequence}, positions {positions}, {history}"
-    if name in BY_TOKEN:
-        if walk.token_positions[row] < 0:
+    layout, ratio, kind = call.layout, call.spec.r, RESULTS[name].rows
+    if kind == "R":
+        b, group = (each[row] for each in layout.row_groups)
+        positions = first_to_last(range(group * ratio, (group + 1) * ratio))
+        return f"sequence {b}, positions {positions}, {'with history' if uses_history(layout, row) else 'no history'}"
+    if kind == "T":
+        b, position = (each[row] for each in layout.token_positions)
+        if b < 0:
             return "an unused token"
-        owner = next(span for span in walk.spans if 0 <= row - span.first_token < len(span.positions))
-        unpooled = "" if row in walk.pooled_tokens else ", in no finished window"
-        return f"sequence {owner.sequence}, position {walk.token_positions[row]}{unpooled}"
-    if name == CACHE and call.paging:
-        place = "page {}, row {}".format(*divmod(row, call.paging.block_size))
-        for slots in (call.stores, call.optional_stores, call.reads):
-            if (at := np.flatnonzero(call.paging.flat(slots) == row)).size:
+        return f"sequence {b}, position {position}{'' if row in layout.pooled_tokens else ', in no finished window'}"
+    if name == STATE_CACHE:
+        place = "page {}, row {}".format(*divmod(row, call.spec.block_size))
+        for slots in (layout.writable, layout.reads):
+            if (at := np.flatnonzero(layout.flat(slots) == row)).size:
                 return f"{place}: {slots.describe(at[0])}"
         return place
-    return f"positions p with p % {walk.ratio} = {row}" if name == "d_ape" else f"projection column {row}"
+    return f"positions p with p % {ratio} = {row}" if kind == "r" else f"projection column {row}"
 
 
-def index_of(expected: Expected, name: str, misfit: Misfit) -> list[int]:
-    """The worst value's index in the result's own shape."""
-    flat = misfit.row * len(misfit.by_column) + misfit.column
-    return [int(each) for each in np.unravel_index(flat, expected.values[name].shape)]
+def last_axis(call: Call, name: str) -> int:
+    return int(call.shape(name)[-1])
 
 
-def bad_columns(call: Call, name: str, misfit: Misfit) -> tuple[Array, int]:
-    """The columns of the result's last axis that hold a wrong value, and how many there are in all."""
-    width = call.walk.head_dim if name in BY_OUTPUT_ROW else len(misfit.by_column)
-    return np.flatnonzero(misfit.by_column.reshape(-1, width).any(axis=0)), width
+def wrong_columns(call: Call, name: str, mismatch: Mismatch) -> Array:
+    """Of the result's last axis."""
+    return np.flatnonzero(mismatch.by_column.reshape(-1, last_axis(call, name)).any(axis=0))
 
 
-def describe(finding: Finding, expected: Expected, rule: str) -> list[str]:
-    """The lines of the report for one output."""
-    call, name, misfit = expected.call, finding.name, finding.misfit
-    if finding.status == "missing":
-        return ["not among the results; save it too, or pick outputs with --only"]
-    if finding.problem:
-        return [finding.problem]
-    lines = []
-    if misfit:
-        rows, (columns, _) = np.flatnonzero(misfit.by_row), bad_columns(call, name, misfit)
-        place = describe_row(call, name, misfit.row)
-        where = f"all in row {misfit.row} ({place})" if len(rows) == 1 else f"in {len(rows)} rows ({in_brief(rows)})"
-        lines += [
-            f"{misfit.count} of {finding.values} values out of {'tolerance' if rule == 'cann' else 'bounds'}, "
-            f"{where}, columns {in_brief(columns)}",
-            f"worst {index_of(expected, name, misfit)}: got {misfit.got:.7g}, expected {misfit.expected:.7g}"
-            + (f" ± {misfit.allowed:.2g}" if misfit.allowed else " exactly")
-            + (f" ({place})" if len(rows) > 1 else ""),
-        ]
-    if finding.stray_rows.size:
-        first = describe_row(call, name, int(finding.stray_rows[0]))
-        lines.append(f"{counted(finding.stray_rows.size, 'row')} changed that the call must not write; first: {first}")
-    if not lines and finding.status == "pass":
-        lines.append(_passed(finding, expected, rule))
-    if finding.unjudged:
-        lines.append(
-            f"{finding.unjudged} of {finding.values} values unjudged: ill-conditioned data leaves no useful bound"
-        )
-    return lines
+def describe_mismatch(call: Call, name: str, mismatch: Mismatch, places: Array, limit: str) -> tuple[Worst, list[str]]:
+    """`places` has the result's row for each that was compared."""
+    width, row = len(mismatch.by_column), int(places[mismatch.row])
+    index = np.unravel_index(row * width + mismatch.column, tuple(map(int, call.shape(name))))
+    worst = Worst(tuple(map(int, index)), mismatch.got, mismatch.expected, mismatch.allowed)
+    rows, place = np.sort(places[np.flatnonzero(mismatch.by_row)]), describe_row(call, name, row)
+    among = f"{len(mismatch.by_row) * width}"
+    if len(mismatch.by_row) < len(places):
+        among = f"the first {among}"
+    where = f"all in row {row} ({place})" if len(rows) == 1 else f"in {len(rows)} rows ({in_brief(rows)})"
+    allowed = f"± {worst.allowed:.2g}" if worst.allowed else "exactly"
+    return worst, [
+        f"{mismatch.total} of {among} values out of {limit}, {where}, columns {in_brief(wrong_columns(call, name, mismatch))}",
+        f"worst {list(worst.index)}: got {worst.got:.7g}, expected {worst.expected:.7g} {allowed}"
+        + (f" ({place})" if len(rows) > 1 else ""),
+    ]
 
 
-def _passed(finding: Finding, expected: Expected, rule: str) -> str:
-    exact = rule != "cann" and expected.limits[finding.name].largest() == 0
-    how = "within tolerance" if rule == "cann" else "bit-exact" if exact else "within bounds"
-    if finding.name == CACHE:
-        rows = finding.values // (2 * expected.call.walk.width)
-        return f"{counted(rows, 'row')} written, {how}; the others untouched" if rows else "untouched"
-    judged = finding.values - finding.unjudged
-    return f"{counted(judged, 'value')} {how}" if judged else "no valid values; shape and dtype are right"
+@np.errstate(all="ignore")
+def error_map(
+    call: Call, name: str, places: Array, parts: Iterable[slice], ratio: Callable[[slice], Array], stray: Array
+) -> ErrorMap:
+    """From the ratios of each of the `parts` of the rows that were compared. Stray rows are wrong throughout."""
+    by_output_row = RESULTS[name].rows in ("R", "kv_pages")
+    columns = call.spec.D if by_output_row else last_axis(call, name)
+    rows = call.layout.row_count if by_output_row else int(np.prod(call.shape(name)[:-1]))
+    tall, wide = max(1, -(-rows // ROW_CELLS)), -(-columns // COLUMN_CELLS)
+    starts = np.arange(0, columns, wide)
+    cells = np.full((-(-rows // tall), len(starts)), np.nan)
+    for part in parts:
+        values = ratio(part)
+        by_column = np.fmax.reduce(values.reshape(len(values), -1, columns), axis=1)
+        np.fmax.at(cells, places[part] // tall, np.fmax.reduceat(by_column, starts, axis=1))
+    cells[stray // tall] = np.inf
+    return ErrorMap(cells, (rows, columns), (tall, wide), *_edges(call, name, by_output_row))
+
+
+def _edges(call: Call, name: str, by_output_row: bool) -> tuple[Array, str]:
+    later = call.layout.batch[1:]
+    if by_output_row:
+        return np.unique([s.first_row for s in later]), "output row (lines: sequences)"
+    if RESULTS[name].rows == "T":
+        return np.unique([s.first_token for s in later]), "token (lines: sequences)"
+    if name == STATE_CACHE:
+        return np.arange(1, len(call.inputs["state_cache"])) * call.spec.block_size, "cache row (lines: pages)"
+    return np.zeros(0), "row"

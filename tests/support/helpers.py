@@ -1,14 +1,17 @@
+import sys
 from pathlib import Path
+from textwrap import dedent, indent
 
 import numpy as np
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
+from compressor_ref.faults import FAULTS
+from compressor_ref.faults.plant import Planter
 
 from .kernels import backend
 
 ROOT = Path(__file__).parents[2]
-KERNEL_FILE = Path(__file__).with_name("kernels.py")
 BACKWARD_INPUTS = ("x", "wkv", "wgate", "d_cmp_kv", "cmp_ratio", "cu_seqlens", "seqused", "start_pos", "coff")
 
 
@@ -32,6 +35,32 @@ def in_float64(inputs):
 
 def right_results(golden):
     return call_backend(backend, golden)
+
+
+def planted(golden, fault):
+    return Planter(golden).results(FAULTS[fault])
+
+
+def named(report):
+    return [fault.name for fault in report.diagnosis.faults]
+
+
+def failed(report):
+    return {name for name, status in report.statuses.items() if status in ("fail", "missing")}
+
+
+def kernel_file(body, path="my kernel.py", head=""):
+    """A backend file that changes a right kernel's results, `out`. `seen` counts its calls."""
+    head = f"import numpy as np\nfrom support.kernels import backend as right\nseen = []\n{dedent(head)}\n"
+    body = indent(f"out = right(**i)\nseen.append(1)\n{dedent(body)}\nreturn out\n", "    ")
+    Path(path).write_text(f"{head}def backend(**i):\n{body}")
+    return f"{path}:backend"
+
+
+def command(*words):
+    """For a process of its own, in which the tests' kernels can be imported."""
+    code = f"import sys; sys.path.append({str(ROOT / 'tests')!r}); from compressor_ref.cli import main; main()"
+    return [sys.executable, "-c", code, *map(str, words)]
 
 
 def widened(results):

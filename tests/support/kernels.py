@@ -10,6 +10,23 @@ IO = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": F32}
 TINY = np.finfo(F32).tiny
 
 
+def _hifloat8():
+    """The codes in rising order of their values are: 7 subnormals, then the exponents from -15 to 15."""
+    values = np.zeros(128, F32)
+    values[1:8] = 2.0 ** np.arange(-22, -15)
+    for exponent in range(-15, 16):
+        size = abs(exponent).bit_length()
+        first, fraction_bits = [(8, 3), (16, 3), (32, 3), (64, 2), (96, 1)][size]
+        field = abs(exponent) - (1 << size - 1) + ((exponent < 0) << size - 1) if size else 0
+        fractions = np.arange(1 << fraction_bits)
+        values[first + (field << fraction_bits) + fractions] = 2.0**exponent * (1 + fractions / len(fractions))
+    values[0x6F] = np.inf
+    return np.concatenate([values, [np.nan], -values[1:]]).astype(F32)
+
+
+HIFLOAT8 = _hifloat8()
+
+
 def flushed(values):
     return np.where(np.abs(values) < TINY, F32(0), values)
 
@@ -84,11 +101,13 @@ def split_in(parts):
 class Kernel:
     add: object = in_order
     cut: object = whole
-    softmax: str = "exp"  # exp, exp2 or online
+    softmax: str = "exp"  # exp, exp2, online or logsumexp
     mask: float = -np.inf
     ties_away: bool = False
     ring_stores_all: bool = False
     wide_gradients: bool = False
+    rounds_after: tuple = ()  # of pool, norm, weight, rope and hadamard, which is a kernel's own choice
+    own_tables: bool = False
     rounds: tuple = ()  # deliberate roundings: with any, the kernel is correct only under --allow
 
     @property
@@ -96,7 +115,7 @@ class Kernel:
         return self.cut in (singly, backwards, even_then_odd)
 
     def load(self, values):
-        values = np.asarray(values).astype(F32)
+        values = HIFLOAT8[values] if np.asarray(values).dtype == np.uint8 else np.asarray(values).astype(F32)
         return flushed(values) if self.add is flushing else values
 
     def dot(self, left, right):
@@ -130,7 +149,10 @@ class Kernel:
                 shrink, weight = np.exp(top - higher), np.exp(scores[:, [row]] - higher)
                 top, total, pooled = higher, total * shrink + weight, pooled * shrink + weight * kv[:, [row]]
             return np.exp(scores - top) / total, (pooled / total)[:, 0]
-        if self.softmax == "exp2":
+        if self.softmax == "logsumexp":
+            top = scores.max(axis=1, keepdims=True)
+            weights = np.exp(scores - (top + np.log(self.sum_rows(np.exp(scores - top)))))
+        elif self.softmax == "exp2":
             scaled = scores * F32(np.log2(np.e))
             weights = self.load(np.exp2(scaled - scaled.max(axis=1, keepdims=True)))
             weights = weights * (F32(1) / self.sum_rows(weights))
@@ -140,15 +162,31 @@ class Kernel:
         weights = self.maybe_round("softmax", self.load(weights), io)
         return weights, self.sum_rows(self.maybe_round("products", weights * kv, io))[:, 0]
 
+    def after(self, step, values, io):
+        return values.astype(io).astype(F32) if step in self.rounds_after else values
+
+    def tables(self, rows, i):
+        size = i["rope_head_dim"]
+        if not self.own_tables:
+            return (self.load(i[name]).reshape(-1, size)[rows] for name in ("rope_sin", "rope_cos"))
+        # YaRN, from exp and log in float32. Its ramp is that of 64 columns.
+        pair = np.arange(size // 2, dtype=F32)
+        frequency, ramp = np.exp(pair * -np.log(F32(160000)) / F32(size // 2)), np.clip((pair - 15) / 10, 0, 1)
+        angles = i["rope_positions"].reshape(-1, 1)[rows].astype(F32) * (frequency * (1 - ramp * F32(15 / 16)))
+        angles = np.tile(angles, 2) if i["rotary_mode"] == 1 else angles.repeat(2, axis=1)
+        return np.sin(angles), np.cos(angles)
+
     def rotate(self, pooled, rows, i, io):
         def step(values):
             return self.maybe_round("rope", values, io)
 
-        pooled, size = step(pooled), i["rope_head_dim"]
-        mean = self.sum_rows((pooled * pooled)[:, :, None])[:, 0] / F32(pooled.shape[1])
-        y = step(step(pooled * (F32(1) / np.sqrt(mean + F32(i["norm_eps"])))) * self.load(i["norm_weight"]))
+        y, size = self.after("pool", pooled, io).copy(), i["rope_head_dim"]
+        if i["norm_weight"] is not None:
+            mean = self.sum_rows((y * y)[:, :, None])[:, 0] / F32(y.shape[1])
+            y = self.after("norm", y * (F32(1) / np.sqrt(mean + F32(i["norm_eps"]))), io)
+            y = self.after("weight", y * self.load(i["norm_weight"]), io)
         if size:
-            sin, cos = (step(self.load(i[name]).reshape(-1, size)[rows]) for name in ("rope_sin", "rope_cos"))
+            sin, cos = map(step, self.tables(rows, i))
             one, two = (
                 (np.s_[:, : size // 2], np.s_[:, size // 2 :])
                 if i["rotary_mode"] == 1
@@ -157,7 +195,10 @@ class Kernel:
             tail = y[:, -size:]
             a, b = tail[one].copy(), tail[two].copy()
             tail[one], tail[two] = step(a * cos[one]) - step(b * sin[one]), step(a * sin[two]) + step(b * cos[two])
-        return y
+        return self.after("rope", y, io)
+
+    def exit(self, rows, i, io):
+        return {"cmp_kv": self.cast(rows, io)}
 
     @np.errstate(all="ignore")
     def __call__(self, **i):
@@ -166,7 +207,10 @@ class Kernel:
         lead = source.shape[:-1]
         x = self.load(source).reshape(-1, source.shape[-1])
         weights = self.load(np.concatenate([i["wkv"], i["wgate"]])) if "x" in i else None
-        projected = self.maybe_round("projections", x.copy() if weights is None else self.dot(x, weights.T), io)
+        projected = x.copy() if weights is None else self.dot(x, weights.T)
+        if "x_descale" in i:
+            projected = projected * i["x_descale"] * np.concatenate([i["wkv_descale"], i["wgate_descale"]])
+        projected = self.maybe_round("projections", projected, io)
         width = projected.shape[1] // 2
         size = width // coff
         edges = i["cu_seqlens"] if len(lead) == 1 else np.arange(lead[0] + 1) * lead[1]
@@ -212,9 +256,10 @@ class Kernel:
                     d_ape_terms += list(d_line[: (groups + coff - 1) * r, width:].reshape(-1, r, width))
                     in_a_window[edges[b] : edges[b] + end // r * r - start] = True
             if cache is not None:
-                self.store(cache, table[b], self.maybe_round("cache", new, io), start, end // r * r - (coff - 1) * r)
+                needed_from = start if i.get("ring_policy") == "last" else end // r * r - (coff - 1) * r
+                self.store(cache, table[b], self.maybe_round("cache", new, io), start, needed_from)
 
-        results = {"cmp_kv": self.cast(cmp_kv, io).reshape(*shape, size), "state_cache_out": cache}
+        results = self.exit(cmp_kv.reshape(*shape, size), i, io) | {"state_cache_out": cache}
         if i["grad_enabled"]:
             results |= {
                 "softmax_score": softmax.reshape(*shape, coff * r, size),
@@ -245,11 +290,12 @@ class Kernel:
 KERNELS = {
     "blas": Kernel(),
     "float64_sums": Kernel(add=in_float64, cut=split_in(4), wide_gradients=True),
-    "split_exp2": Kernel(cut=split_in(8), softmax="exp2", mask=-1e30),
+    "split_exp2": Kernel(cut=split_in(8), softmax="exp2", mask=-1e30, rounds_after=("norm",)),
     "ascend_a3": Kernel(cut=blocks_of(128), ties_away=True, ring_stores_all=True),
     "online": Kernel(softmax="online", wide_gradients=True, ring_stores_all=True),
     "tensor_core": Kernel(add=truncating, cut=blocks_of(16), softmax="exp2"),
     "flushing": Kernel(add=flushing, cut=split_in(4), softmax="exp2", mask=-3e38),
+    "logsumexp": Kernel(softmax="logsumexp", rounds_after=("pool", "weight", "rope")),
     "sequential": Kernel(cut=singly),
     "reversed": Kernel(cut=backwards, ties_away=True, wide_gradients=True),
     "kahan": Kernel(add=compensated, cut=singly, wide_gradients=True),

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from compressor_ref.cases.catalogue import CATALOGUE
 from compressor_ref.cases.data import make_inputs
-from compressor_ref.files.golden_file import input_hash, input_tensors
-from compressor_ref.inputs import check_calls
-from compressor_ref.reference.api import float_dtype
+from compressor_ref.cases.pages import spec_of
+from compressor_ref.formats.golden_meta import input_hash, input_tensors
+from compressor_ref.goldens.make import prepare_calls
 
 MANIFEST = Path(__file__).parents[2] / "goldens" / "manifest.json"
 
 
 def hashes():
     return {
-        name: input_hash(input_tensors(check_calls(make_inputs(entry.case), float_dtype(entry.case.dtype))[0]))
+        name: input_hash(input_tensors(prepare_calls(make_inputs(entry.case), spec_of(entry.case).io)))
         for name, entry in CATALOGUE.items()
     }
 

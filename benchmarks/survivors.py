@@ -1,0 +1,2 @@
+def why_it_is_right(mutant):
+    return None

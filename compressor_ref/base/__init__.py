@@ -1,0 +1,1 @@
+"""Errors, dtypes, wording and array conversion: nothing here knows the operator."""

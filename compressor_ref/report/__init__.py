@@ -1,0 +1,1 @@
+"""The verdict on a whole golden: as plain data, as text, as JSON and as a picture."""
