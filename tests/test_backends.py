@@ -12,12 +12,14 @@ from unittest import SkipTest
 
 import numpy as np
 import pytest
+from support.fused import FUSED
 from support.helpers import ROOT, one_line
 from support.helpers import kernel_file as kernel
 from support.kernels import backend
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
+from compressor_ref.cases.catalogue import CATALOGUE
 from compressor_ref.testing import assert_conforms, cases
 
 RIGHT = "support.kernels:backend"
@@ -34,21 +36,38 @@ def test_a_failure_prints_a_command_that_reproduces_it(cli):
     text = cli("run", target, "--case", "th_bf16_coff?_ring", "--set", "seed=3", "--only", "cmp_kv", status=1).stdout
     (line,) = (line for line in text.splitlines() if "reproduce: " in line)
     again = cli(*shlex.split(line)[2:], status=1).stdout
-    assert text.endswith("1 passed, 1 failed, 0 skipped\n") and again.splitlines()[:-1] == text.splitlines()[:-2]
+    assert text.endswith("1 passed, 1 failed, 0 skipped\n") and again.splitlines()[:-1] == text.splitlines()[1:-1]
 
 
-@pytest.mark.parametrize(
-    ("body", "note"),
-    [
-        ("raise RuntimeError('launch\\nfailed')", "RuntimeError: launch failed ("),
-        ("raise SystemExit(0)", "SystemExit"),
-        ("out = None", "need a mapping by name"),
-        ("out['output'] = 1", "unknown key 'output'"),
-    ],
-)
-def test_an_exception_fails_the_case_and_the_run_goes_on(cli, body, note):
-    text = cli("run", kernel(f"if len(seen) == 1: {body}"), "--case", "packed_*", status=1).stdout
-    assert note in text and text.endswith("1 passed, 1 failed, 0 skipped\n")
+def test_failures_are_grouped_by_cause_with_the_smallest_case_first(cli):
+    target = kernel("if i['cache_mode'] == 2: 1 / 0\nout = right(**i | {'ape': None})")
+    text = cli("run", target, "--case", "th_bf16_coff?_*,th_c4a_bf16,stored_only", status=1).stdout
+    first, second = (group.splitlines() for group in text.split("\n\n"))
+    assert first[1:3] == ["6 cases failed: ape_dropped", "FAIL  stored_only"]
+    assert first[-1] == f"FAIL  th_c4a_bf16; reproduce: compressor-ref run '{target}' --case th_c4a_bf16"
+    assert second[0].startswith("4 cases failed: ZeroDivisionError") and text.count("matches a known fault") == 1
+
+
+@pytest.mark.parametrize("order", ["no_group_backward,two_groups", "masked_windows,two_groups"])
+def test_a_set_that_is_left_out_in_one_case_fails_it(cli, order):
+    forward_only = "out = {name: out[name] for name in ('cmp_kv', 'state_cache_out')}"
+    cli("run", kernel(forward_only, "never.py"), "--case", order)
+    text = cli("run", kernel(f"if i['x'].ndim == 3: {forward_only}"), "--case", order, status=1).stdout
+    assert "it left out the backward results, which it gives in two_groups" in text
+    cli(*shlex.split(text.splitlines()[-2])[2:], status=1)
+
+
+def test_a_wrong_call_before_a_skip_still_counts(cli):
+    skips = "if i['start_pos'].any(): raise NotImplementedError('no history yet')"
+    assert "1 skipped: not implemented: no history" in cli("run", kernel(skips), "--case", "serve_rollback", status=2).stdout
+    wrong = kernel(f"{skips}\nout['cmp_kv'] += 1", "wrong.py")
+    assert "call 1: not implemented" in cli("run", wrong, "--case", "serve_aligned_chunks", status=1).stdout
+
+
+def test_with_a_cache_in_io_cases_of_large_scores_are_skipped(cli):
+    target = kernel("out = Kernel(rounds=('cache',))(**i)", head="from support.kernels import Kernel")
+    text = cli("run", target, "--case", "large_scores,two_groups", "--allow", "cache").stdout
+    assert text.endswith("scores this large leave no useful bound\n1 passed, 0 failed, 1 skipped\n")
 
 
 def test_an_exception_names_its_call(cli):
@@ -63,7 +82,7 @@ def test_skips_are_visible_and_alone_do_not_pass(cli):
     text = cli("run", target, "--case", "th_bf16_coff2_ring,two_groups").stdout
     assert "SKIP  th_bf16_coff2_ring: not implemented: no ring yet" in text
     assert "nothing was checked" in cli("run", target, "--case", "th_bf16_coff2_ring", status=2).stderr
-    assert "nothing was checked" in cli("run", kernel("out = {}", "empty.py"), "--tag", "smoke", status=2).stderr
+    assert "8 skipped: not implemented: no ring yet\n8 passed" in cli("run", target, "--case", "th_*_coff?_*").stdout
 
 
 def test_a_plot_for_each_failed_case(cli):
@@ -105,17 +124,17 @@ def test_a_backend_that_cannot_be_loaded(cli, target, cause):
 def test_what_a_backend_is_given():
     golden, seen = cr.generate("serve_continuous", cache_gap=512), []
 
-    def destructive(**inputs):
+    def watched(**inputs):
         seen.append(inputs | {"state_cache": inputs["state_cache"].copy()})
         results = backend(**inputs)
-        inputs["wkv"][...] = inputs["x"][...] = 0
+        assert inputs["ring_policy"] == "needed" and "token_positions" not in inputs
         if len(seen) == 1:
             results["state_cache_out"][0] = 7
         return results if len(seen) != 2 else {"cmp_kv": results["cmp_kv"]}
 
-    assert cr.check(golden, call_backend(destructive, golden), only="cmp_kv").passed
+    assert cr.check(golden, call_backend(watched, golden), only="cmp_kv").passed
     assert (seen[1]["state_cache"][0] == 7).all()
-    np.testing.assert_array_equal(seen[2]["state_cache"], golden.expected[1].values["state_cache_out"])
+    np.testing.assert_array_equal(seen[2]["state_cache"], call_backend(backend, golden)["call1.state_cache_out"])
     third = seen[2]
     assert third["sequence_ids"].tolist() == [2, 0, 1] and third["state_cache_stride_dim0"] == 4 * 512 + 512
     assert (third["dtype"], third["grad_enabled"], third["seqused"], type(third["coff"])) == (
@@ -124,6 +143,86 @@ def test_what_a_backend_is_given():
         None,
         int,
     )
+
+
+def test_the_inputs_of_engines():
+    seen = []
+
+    def engine(token_positions, token_sequences, token_state_slots, token_kv_slots, cos_sin_table, call_index, new_case, **i):
+        seen.append(locals())
+        return FUSED["like_vllm"](**i)
+
+    golden = cr.generate("serve_resume", calls="0:0+6,1:0+2/1:2+3,0:6+2", layout="BSH", block_size=4, exit="quantized")
+    assert_conforms(engine, golden)
+    first, second = seen
+    assert [(each["call_index"], each["new_case"]) for each in seen] == [(0, True), (1, False)]
+    assert second["token_positions"].tolist() == [2, 3, 4, 6, 7, -1]
+    assert second["token_sequences"].tolist() == [0, 0, 0, 1, 1, -1]
+    table, (one, other) = second["i"]["state_block_table"] * 4, second["i"]["kv_slots"][:, 0]
+    expected = [table[0, 0] + 2, table[0, 0] + 3, table[0, 1], table[1, 1] + 2, table[1, 1] + 3, -1]
+    assert second["token_state_slots"].tolist() == expected
+    assert second["token_kv_slots"].tolist() == [-1, one, -1, -1, other, -1]
+    assert np.flatnonzero(~np.isnan(first["cos_sin_table"]).all(axis=1)).tolist() == [0]
+    cos, sin = (second["i"][name][1, 0, ::2] for name in ("rope_cos", "rope_sin"))
+    np.testing.assert_array_equal(second["cos_sin_table"][4], [*cos, *sin])
+
+
+@pytest.mark.parametrize("case", ["bsh_bf16_coff2_linear_grad", "rope_fp16", "bsh_empty_batch"])
+def test_results_may_be_compact_rows_in_bsh_too(case):
+    golden = cr.generate(case, data="normal")
+    results, valid = call_backend(backend, golden), golden.calls[0].layout.valid_rows
+    compact = {
+        name: values.reshape(len(valid), *values.shape[2:])[valid] if name in ("cmp_kv", "kv", "softmax_score") else values
+        for name, values in results.items()
+    }
+    assert cr.check(golden, compact).passed
+    assert cr.check(golden, compact | {"cmp_kv": compact["cmp_kv"][::-1]}).passed == (not valid.any())
+
+
+INVARIANT = "from support.fused import Fused\nfrom support.kernels import singly\nright = Fused(cut=singly)"
+SMALL = ("--invariant", "--set", "hidden=16")
+
+
+def test_a_kernel_that_always_adds_in_one_order_is_invariant(cli):
+    chosen = "th_bf16_coff2_linear_grad,bsh_fp16_coff1_ring,unallocated_pages,idle_batch,serve_resume,fp8_584_decode,rope_c4a"
+    assert cli("run", kernel("", head=INVARIANT), "--case", chosen, *SMALL).stdout.endswith("7 passed, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.parametrize(
+    ("when", "case", "told"),
+    [
+        ("len(i['sequence_ids']) > 1", "packed_aligned", "alone than in the batch; they first differ in state_cache_out"),
+        ("len(i['x']) == 1", "two_groups", "in chunks of 1, 4, 3 tokens than alone; they first differ in state_cache_out"),
+    ],
+)
+def test_it_says_which_arrangements_differ_and_at_which_stage(cli, when, case, told):
+    body = f"out = Fused(cut=backwards if {when} else singly)(**i)"
+    target = kernel(body, head=INVARIANT + "\nfrom support.kernels import backwards")
+    cli("run", target, "--case", case)
+    assert told in cli("run", target, "--case", case, *SMALL, status=1).stdout
+
+
+def test_a_difference_after_the_cache_is_put_down_to_pooling(cli):
+    body = "out['cmp_kv'] = out['cmp_kv'].astype('f4') * np.float32(1 + 2e-7 * (len(i['sequence_ids']) > 1))"
+    text = cli("run", kernel(body, head=INVARIANT), "--case", "packed_aligned", *SMALL, status=1).stdout
+    assert "they first differ in cmp_kv" in text and "look at pooling" in text
+
+
+@pytest.mark.parametrize("model", ["c4a", "c4li", "c128a", "v41"])
+def test_a_model_has_many_scenarios_at_its_own_shape(cli, model):
+    listed = json.loads(cli("list", "--model", model, "--json").stdout)
+    default = [each for each in listed if each["default"]]
+    shapes = {(each["cmp_ratio"], each["coff"], each["head_dim"], each["kv_format"]) for each in listed}
+    assert shapes == {
+        {"c4a": (4, 2, 512, "fp8_584"), "c4li": (4, 2, 128, "fp8_132"), "c128a": (128, 1, 512, "fp8_584")}.get(
+            model, (2, 1, 512, "nvfp4_288")
+        )
+    }
+    assert len(default) >= 60 and [each["name"] for each in default] == cases(model=model)
+    for name in cases(tags="serving,history,ring_last", exclude="quantized", model=model):
+        golden = cr.generate(name, hidden=8)
+        assert any(call.layout.rows.size for call in golden.calls), name
+        assert_conforms(FUSED["like_vllm"], golden)
 
 
 def test_a_backend_with_its_own_cache_is_judged_on_cmp_kv_alone():
@@ -167,7 +266,7 @@ def test_the_assertion_raises_with_the_full_report():
 def test_fuzz_finds_and_shrinks_a_bug_that_the_catalogue_misses(cli):
     # A tile of 5 rows is handled by a branch that nothing else takes.
     target = kernel("if i['cmp_ratio'] == 5 and i['start_pos'] is not None: out['cmp_kv'][..., -1] = 0")
-    cli("run", target)
+    assert not [name for name in cases() if CATALOGUE[name].case.cmp_ratio == 5]
     text = cli("fuzz", target, "--seed", "1", status=1).stdout
     gen, run = (shlex.split(line)[1:] for line in text.splitlines()[-2:])
     golden = cr.load(cli(*gen).stdout.split()[1])

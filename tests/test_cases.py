@@ -2,11 +2,13 @@
 
 import json
 import shlex
+from dataclasses import replace
 from itertools import product
 
+import hypothesis
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.manifest import MANIFEST, hashes
 
@@ -15,6 +17,7 @@ from compressor_ref.cases.catalogue import CATALOGUE
 from compressor_ref.cases.selection import find, reproducer
 from compressor_ref.cases.targets import adapt
 from compressor_ref.cases.fields import parse_settings
+from compressor_ref.goldens.make import golden_of
 from compressor_ref.testing import cases, edge_cases, serving_cases
 
 
@@ -130,7 +133,10 @@ def test_inherited_values_become_absent_only_when_the_batch_changes():
         ({"exit": "rope", "grad": True}, "forward only"),
         ({"calls": "0:4+4"}, "has only reached position 0"),
         ({"calls": "0-4"}, "ID:START"),
-        ({"calls": "0:0+4/0:2+2", "cache_mode": 2}, "goes back"),
+        ({"calls": "0:0+4/0:2+2", "cache_mode": 2}, "only with ring_policy=last"),
+        ({"calls": "0:0+14/0:7+1", "cache_mode": 2, "ring_policy": "last"}, "a ring needs at least 14 rows to go back"),
+        ({"dtype": "fp16", "x_exp": 3}, "only bfloat16 inputs have the range"),
+        ({"norm_eps": "small"}, "takes a number from 0 up"),
         ({"lengths": [2**30]}, "GiB, over the limit of 16 GiB; raise it with --max-gib"),
         ({"start_pos": [2**31 - 9], "pages": "all"}, "over the limit"),
         ({"cmp_ratio": 2**31 - 1}, "over the limit"),
@@ -154,6 +160,50 @@ def test_a_case_drawn_for_a_target_fits_it(drawn):
     assert adapt(case, target) == case
 
 
+@given(serving_cases(None, cache_mode=1, layout="TH", data="exact"))
+def test_the_smallest_ring_for_going_back_is_enough(case):
+    ring = replace(case, cache_mode=2, ring_policy="last")
+    goldens = golden_of(case, "linear"), golden_of(ring.changed({"block_size": ring.smallest_ring}), "ring")
+    for one, other in zip(*(golden.expected for golden in goldens), strict=True):
+        np.testing.assert_array_equal(one.values["cmp_kv"], other.values["cmp_kv"])
+
+
+def test_a_ring_of_one_row_less_loses_history():
+    case = CATALOGUE["ring_last_speculative"].case
+    assert case.block_size == case.smallest_ring
+    right, short = (golden_of(replace(case, block_size=case.block_size - less), "ring") for less in (0, 1))
+    pairs = zip(right.expected, short.expected, strict=True)
+    assert not all(np.array_equal(one.values["cmp_kv"], other.values["cmp_kv"]) for one, other in pairs)
+
+
+def test_the_default_set_reaches_past_float16s_range_on_both_sides():
+    sizes = {}
+    for golden in map(cr.generate, cases(tags="range")):
+        tensors = golden.inputs | golden.expected[0].values | {"rows": golden.expected[0].stored.values[:, :256]}
+        for name in ("x", "wkv", "wgate", "rows", "state_cache", "cmp_kv", "d_cmp_kv", "d_x", "d_wkv", "d_wgate", "d_ape"):
+            if tensors.get(name) is not None:
+                sizes.setdefault(name, []).append(np.abs(tensors[name][..., :128].astype(np.float32)).mean())
+    assert len(sizes) == 11 and all(min(each) < 2.0**-28 and max(each) > 2.0**20 for each in sizes.values()), sizes
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        lambda case: case.x_exp > 0 and case.grad,
+        lambda case: case.nan_unused,
+        lambda case: case.hidden == 10240,
+        lambda case: case.first_page >= 2**15,
+        lambda case: len(case.lengths) > 256,
+        lambda case: max(case.lengths, default=0) > 256,
+        lambda case: case.block_size > 256,
+        lambda case: case.cache_gap >= 2**28,
+        lambda case: case.data == "spread_scores",
+    ],
+)
+def test_fuzz_draws_the_edges_too(wanted):
+    assert wanted(hypothesis.find(edge_cases(), wanted, settings=settings(max_examples=3000, phases=[Phase.generate])))
+
+
 def test_list(cli):
     listed = json.loads(cli("list", "--json").stdout)
     assert [each["name"] for each in listed] == list(CATALOGUE) and listed[0]["lengths"] == [4, 4]
@@ -164,8 +214,8 @@ def test_list(cli):
 def test_explain(cli):
     golden = cr.generate("two_groups", lengths=[7], start_pos=[6], block_size=4)
     pages = golden.inputs["state_block_table"][0]
-    settings = ("--case", "two_groups", "--set", "lengths=7", "--set", "start_pos=6", "--set", "block_size=4")
-    lines = [" ".join(line.split()) for line in cli("explain", *settings).stdout.splitlines()]
+    words = ("--case", "two_groups", "--set", "lengths=7", "--set", "start_pos=6", "--set", "block_size=4")
+    lines = [" ".join(line.split()) for line in cli("explain", *words).stdout.splitlines()]
     assert lines[2:6] == [
         "row 0: sequence 0, group 1",
         f"columns 0..127 positions 0..3 from page {pages[0]}, rows 0..3",
@@ -173,9 +223,9 @@ def test_explain(cli):
         "columns 128..255 positions 6..7 from x[0..1]",
     ]
     assert f"stores position 12 in page {pages[3]}, row 0" in lines
-    narrowed = cli("explain", *settings, "--row", "1").stdout
+    narrowed = cli("explain", *words, "--row", "1").stdout
     assert "row 1:" in narrowed and "row 0:" not in narrowed
-    assert "there are 2 output rows" in cli("explain", *settings, "--row", "2", status=2).stderr
+    assert "there are 2 output rows" in cli("explain", *words, "--row", "2", status=2).stderr
 
 
 @pytest.mark.parametrize("name", ["c4a_8192", "c4a_decode_256", "serve_ring_wraps", "bsh_empty_batch"])

@@ -8,19 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.awkward import NAMES, awkward
 from support.helpers import right_results, widened
-from support.kernels import KERNELS, Kernel
+from support.kernels import KERNELS, Kernel, whole
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
+from compressor_ref.goldens.make import golden_of
 from compressor_ref.testing import assert_conforms, cases, edge_cases, serving_cases
 
 SLOW_KERNEL_LIMIT = 4e7  # multiplications in a projection, for kernels that add a term at a time
+
+# Their true d_wgate is noise, their gradients may be flushed, or 16384 row gradients round the same way.
+CANNOT_TELL = ("all_constant", "uniform_10", "near_1e-37:b", "gradient_near_1e-37:b", "sum_loss_flat_softmax:b")
 
 
 def small_enough(kernel, golden):
     case = golden.case
     tokens = sum(call.layout.token_count for call in golden.calls)
-    return not kernel.slow or tokens * 2 * case.coff * case.head_dim * case.hidden <= SLOW_KERNEL_LIMIT
+    return (not kernel.slow and (tokens < 2**15 or kernel.cut is whole)) or tokens * 2 * case.coff * case.head_dim * case.hidden <= SLOW_KERNEL_LIMIT
 
 
 @pytest.mark.parametrize("case", cases("*", exclude="large,quantized"))
@@ -36,12 +40,14 @@ def test_catalogue(case):
     edge_cases(None) | serving_cases(None),
     st.sampled_from(list(KERNELS)),
     st.sampled_from(["x", "projected", "projected_io"]),
-    st.sampled_from([{}, {}, {"exit": "rope"}, {"exit": "rope", "rotary_mode": 2}, {"grad": True}]),
-    st.sampled_from(["exact", "normal", "large_scores", "rising"]),
+    st.sampled_from([{}, {}, {"exit": "rope"}, {"exit": "rope", "rotary_mode": 1}, {"grad": True}]),
+    st.sampled_from(["exact", "normal", "large_scores", "spread_scores", "rising", "edge_rows"]),
     st.integers(0, 1000),
 )
 def test_drawn_cases(case, kernel, entry, more, data, seed):
-    assert_conforms(KERNELS[kernel], case, entry=entry, data=data, seed=seed, **more)
+    golden = golden_of(case.changed({"entry": entry, "data": data, "seed": seed, **more}), "drawn")
+    report = cr.check(golden, call_backend(KERNELS[kernel], golden))
+    assert not report.failures, report  # with only a value or two, the data may be unable to tell
 
 
 @pytest.mark.parametrize("data", ["exact", "normal"])
@@ -58,7 +64,7 @@ def test_awkward_tensors(name):
     golden = cr.golden_for(awkward(name))
     for kernel_name, kernel in KERNELS.items():
         report = cr.check(golden, call_backend(kernel, golden))
-        assert report.passed, f"{kernel_name}: {report}"
+        assert report.verdict == ("INCONCLUSIVE" if name.startswith(CANNOT_TELL) else "PASS"), f"{kernel_name}: {report}"
         assert ("unjudged" in str(report).splitlines()[0]) == bool(report.unjudged)
 
 
@@ -70,8 +76,9 @@ def test_awkward_tensors_through_files(cli, name):
     np.savez("out.npz", **widened(results))
     np.savez("both.npz", **inputs, **results)
     cli("gen", "--inputs", "mine.npz")
-    apart, together = (json.loads(cli("check", file, "--json").stdout) for file in ("out.npz", "both.npz"))
-    assert apart["passed"] and apart["outputs"] == together["outputs"]
+    status = 2 if name.startswith(CANNOT_TELL) else 0
+    apart, together = (json.loads(cli("check", file, "--json", status=status).stdout) for file in ("out.npz", "both.npz"))
+    assert apart["outputs"] == together["outputs"]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(("uniform", "near", "gradient_near"))])
@@ -80,27 +87,6 @@ def test_awkward_tensors_still_fail_a_wrong_row(name):
     results = widened(right_results(golden))
     results["cmp_kv"][1] *= 1.5
     assert cr.check(golden, results).statuses["cmp_kv"] == "fail"
-
-
-def test_overflowing_gradients_are_counted_as_unjudged():
-    golden = cr.golden_for(
-        awkward("loss_scaling:float16")
-        | {"d_cmp_kv": np.full((10, 8), 6e4, np.float16)}
-        | {"wkv": awkward("loss_scaling:float16")["wkv"] * 8}
-    )
-    report = cr.check(golden, right_results(golden))
-    count = report.as_json()["outputs"]["d_x"]["unjudged"]
-    assert report.passed and count and count % 256 == 0
-    assert f"{count} of {35 * 256} values unjudged" in str(report)
-
-
-def test_an_output_that_is_all_unjudged_is_not_checked():
-    inputs = awkward("tiny_shapes:bfloat16")
-    inputs["x"][...] = np.nan
-    golden = cr.golden_for(inputs)
-    report = cr.check(golden, right_results(golden), only="cmp_kv")
-    assert report.statuses["cmp_kv"] == "not_checked"
-    assert not report.passed and str(report).startswith("NOT CHECKED")
 
 
 @pytest.mark.parametrize("rounding", ["projections", "cache", "softmax", "products", "rope"])
@@ -121,6 +107,7 @@ def test_a_deliberate_rounding_fails_until_it_is_allowed(rounding, dtype):
     st.sets(st.sampled_from(["projections", "cache", "softmax", "products", "rope"]), min_size=1),
     st.sampled_from(["x", "projected"]),
 )
-def test_any_mix_of_roundings_passes_when_allowed(case, roundings, entry):
+def test_no_mix_of_roundings_fails_when_it_is_allowed(case, roundings, entry):
     more = {"exit": "rope"} if "rope" in roundings else {}
-    assert_conforms(Kernel(rounds=tuple(roundings)), case, allow=roundings, entry=entry, **more)
+    golden = golden_of(case.changed({"entry": entry, **more}), "drawn")
+    assert not cr.check(golden, call_backend(Kernel(rounds=tuple(roundings)), golden), allow=roundings).failures

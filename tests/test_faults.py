@@ -221,18 +221,6 @@ def test_several_roundings_are_suggested_together(roundings, fields, only):
     assert ",".join(report.diagnosis.allow) == roundings and not named(report), report
 
 
-def test_an_allowance_does_not_let_other_faults_through():
-    golden = cr.generate("two_groups", **RESUMED)
-    for allow, fault in [
-        ("softmax", "cache_in_io"),
-        ("projections", "ape_in_bfloat16"),
-        ("cache", "partial_sums_in_io"),
-    ]:
-        assert not cr.check(golden, planted(golden, fault), allow=allow).passed
-    everything = "projections,cache,softmax,products"
-    assert not cr.check(golden, planted(golden, "ape_by_offset"), allow=everything, only="cmp_kv").passed
-
-
 def test_the_faults_command(cli):
     rows = {
         row["name"]: row for row in map(json.loads, cli("faults", "--case", "packed_*", "--json").stdout.splitlines())

@@ -2,26 +2,33 @@
 
 import io
 import json
+import os
 import pickle
 import resource
+import signal
 import subprocess
 import sys
 import zipfile
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.lib import format as npy
 from safetensors.numpy import load_file, save_file
-from support.helpers import ROOT, one_line, planted, right_results, widened
+from support.fused import FUSED
+from support.helpers import ROOT, command, one_line, planted, right_results, widened
 from support.kernels import backend
 
 import compressor_ref as cr
+from compressor_ref.backend import call_backend
 from compressor_ref.formats import writing
+from compressor_ref.formats.golden_file import WRITERS
+from compressor_ref.formats.reading import open_tensors
 
 CASE = "th_bf16_coff2_linear_grad"
-PINNED = sorted((ROOT / "goldens" / "v1").iterdir())
-assert len(PINNED) >= 4
+PINNED = sorted((ROOT / "goldens").glob("v[12]/*"))
+assert len(PINNED) == 10
 
 
 @pytest.fixture
@@ -44,31 +51,111 @@ def test_the_main_job_with_nothing_but_np_load(cli):
     assert cli("check", "out.npz").stdout.startswith("PASS  th_c4a_bf16 (goldens/th_c4a_bf16.npz)")
 
 
-@pytest.mark.parametrize("path", PINNED, ids=lambda path: path.name)
-def test_version_1_goldens_open_whole(path):
+@pytest.mark.parametrize("path", PINNED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_pinned_goldens_open_whole(path, tmp_path):
     golden = cr.load(path)
-    report = cr.check(golden, right_results(golden))
-    assert set(report.statuses.values()) == {"pass"} and not report.unjudged
-    assert not cr.check(golden, planted(golden, "ape_in_bfloat16")).passed
+    with open_tensors(path) as tensors:
+        stored = {key: each.read() for key, each in tensors.items()}
+    for key, value in golden.inputs.items():
+        if isinstance(value, np.ndarray):
+            np.testing.assert_array_equal(value.astype(stored[key].dtype), stored[key])
+    expected = {key.replace("expected.", ""): each for key, each in stored.items() if "expected." in key and "stored" not in key}
+    only = {key.rpartition(".")[2] for key in expected}
+    assert cr.check(golden, expected, only=only).passed
+    if not golden.calls[0].backward_alone:
+        report = cr.check(golden, call_backend(FUSED["like_vllm"], golden))
+        assert set(report.statuses.values()) == {"pass"} and not report.unjudged
+        assert not cr.check(golden, planted(golden, "ape_in_bfloat16")).passed
+    golden.save(tmp_path / "again.npz")
+    assert_same(cr.load(tmp_path / "again.npz").expected, golden.expected)
+
+
+@pytest.mark.parametrize(("key", "problem"), [("expected.d_wkv", "is damaged"), ("expected.kv", "is missing")])
+def test_damage_to_a_version_1_golden_is_noticed(cli, key, problem):
+    file = dict(np.load(ROOT / "goldens/v1/linear_backward.npz"))
+    np.savez("old.npz", **{name: -each if name == key else each for name, each in file.items() if name != key or "damaged" in problem})
+    assert f"{key} of old.npz {problem}" in one_line(cli("check", "out.npz", "--golden", "old.npz", status=2))
+
+
+def assert_same(one, other):
+    """Every field, down to the bits of every array."""
+    if is_dataclass(one):
+        one, other = ({field.name: getattr(each, field.name) for field in fields(each)} for each in (one, other))
+    assert type(one) is type(other)
+    if isinstance(one, dict):
+        assert one.keys() == other.keys()
+        one, other = list(one.values()), [other[key] for key in one]
+    if isinstance(one, list | tuple):
+        for each in zip(one, other, strict=True):
+            assert_same(*each)
+    elif isinstance(one, np.ndarray):
+        assert (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
+    else:
+        assert one == other
 
 
 @pytest.mark.parametrize("format", ["npz", "safetensors", "bin"])
 @pytest.mark.parametrize(
-    "case", ["normal_fp16", "serve_continuous_ring", "bsh_empty_batch", "projected_io", "projected_rope"]
+    ("case", "changes"),
+    [
+        ("normal_fp16", {}),
+        ("th_bf16_coff1_ring_grad", {"data": "normal"}),
+        ("serve_continuous_ring", {"data": "normal", "grad": True}),
+        ("bsh_empty_batch", {"hidden": 8}),
+        ("projected_io", {}),
+        ("projected_rope", {}),
+        ("ring_last_rollback", {}),
+        ("hifloat8_decode_ring", {}),
+        ("mxfp4_68_calls", {}),
+        ("nvfp4_288_edges", {}),
+    ],
 )
-def test_a_golden_survives_every_format(cli, case, format):
-    golden = cr.generate(case)
-    cli("gen", "--case", case, "--format", format.upper())
+def test_every_field_of_a_golden_survives_every_format(cli, case, changes, format):
+    golden = cr.generate(case, **changes)
+    cli("gen", "--case", case, "--format", format.upper(), *(f"--set={name}={value}" for name, value in changes.items()))
     (path,) = Path("goldens").iterdir()
     loaded = cr.load(path)
-    assert (loaded.name, loaded.case, list(loaded.inputs)) == (case, golden.case, list(golden.inputs))
-    for key, value in golden.inputs.items():
-        assert type(loaded.inputs[key]) is type(value) and getattr(loaded.inputs[key], "dtype", 0) == getattr(
-            value, "dtype", 0
-        )
-        np.testing.assert_array_equal(loaded.inputs[key], value)
-    np.savez("out.npz", **right_results(golden))
+    assert_same(replace(loaded, path=None), golden)
+    assert list(loaded.inputs) == list(golden.inputs)
+    np.savez("out.npz", **call_backend(replace(FUSED["like_vllm"], ring_stores_all=True), golden))
     assert cli("check", "out.npz").stdout == cli("check", "out.npz", "--golden", path).stdout
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors", "bin"])
+def test_damage_to_any_member_of_a_golden_is_status_2(cli, format):
+    golden = cr.generate("th_bf16_coff1_ring_grad", hidden=4, head_dim=2, data="normal")
+    golden.save("golden", format)
+    np.savez("out.npz", **right_results(golden))
+    with open_tensors(Path("golden")) as tensors:
+        members = {key: each.read().copy() for key, each in tensors.items()}
+    meta = json.loads(members.pop("meta").tobytes())
+    meta.pop("tensors", None)
+    damaged = [(members, meta | {key: value}) for key, value in {"dtype": "float16", "case": "other", "fields": None}.items()]
+    for key, values in members.items():
+        flipped = values.copy()
+        flipped.reshape(-1).view(np.uint8)[0] ^= 1
+        damaged += [(members | {key: flipped}, meta), ({name: members[name] for name in members if name != key}, meta)]
+    for number, (tensors, described) in enumerate([(members, meta), *damaged]):
+        WRITERS[format](Path(f"{number}"), tensors, described)
+        cli("check", "out.npz", "--golden", number, status=2 if number else 0)
+
+
+def test_a_serving_golden_grows_as_the_scenario_does(tmp_path):
+    sizes = []
+    for steps in (10, 100):
+        calls = f"0:0+{40 * steps}/" + "/".join(f"0:{40 * steps + step}+1" for step in range(steps))
+        cr.generate("serve_resume", calls=calls, hidden=64, head_dim=8).save(tmp_path / "golden.npz")
+        sizes.append((tmp_path / "golden.npz").stat().st_size)
+    assert sizes[1] <= 11 * sizes[0]
+
+
+def test_the_caches_of_several_calls_follow_from_the_stored_rows(cli):
+    cli("gen", "--case", "serve_ring_overwrite")
+    file, results = np.load("goldens/serve_ring_overwrite.npz"), right_results(cr.generate("serve_ring_overwrite"))
+    cache = file["state_cache"]
+    for call in range(4):
+        cache[tuple(file[f"call{call}.expected.stored_at"].T)] = file[f"call{call}.expected.stored_rows"]
+        np.testing.assert_array_equal(cache, results[f"call{call}.state_cache_out"])
 
 
 def test_exports_carry_true_bfloat16(cli):
@@ -315,12 +402,42 @@ def test_own_inputs_win_over_the_shelf_and_clash_with_a_named_golden(cli, result
     assert "holds its own x, which differs" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
 
 
+@pytest.mark.parametrize("name", ["x", "wgate", "ape", "d_cmp_kv", "state_cache", "state_block_table", "cu_seqlens", "seqused", "start_pos", "cmp_ratio"])
+def test_each_own_input_is_compared_with_a_named_goldens(cli, results, name):
+    inputs = cr.generate(CASE).inputs
+    np.savez("out.npz", **inputs | {name: inputs[name] + np.ones((), np.asarray(inputs[name]).dtype)}, **results)
+    assert f"holds its own {name}, which differs" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
+
+
+def test_a_result_that_names_a_golden_is_judged_by_it_or_refused(cli, results):
+    cli("gen", "--case", "no_ape")
+    np.savez("out_no_ape.npz", **results)
+    assert "FAIL  no_ape" in cli("check", "out_no_ape.npz", status=1).stdout
+    for name in ("th_c4a_bf16", f"{CASE}-0123abcd", f"{CASE}@c4a"):
+        np.savez(f"out_{name}.npz", **results)
+        assert f"is named for {name}, which has no golden" in one_line(cli("check", f"out_{name}.npz", status=2))
+    np.savez("out.npz", meta=np.load("goldens/no_ape.npz")["meta"], **results)
+    assert "FAIL  no_ape" in cli("check", "out.npz", status=1).stdout
+    assert "that of a golden of no_ape" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
+    Path("goldens/no_ape.npz").unlink()
+    assert "which is not in ./goldens" in one_line(cli("check", "out.npz", status=2))
+
+
+def test_many_goldens_do_not_exhaust_the_open_files(cli):
+    for size in range(1, 81):
+        golden = cr.generate("stored_only", hidden=1, head_dim=size)
+        golden.save(f"goldens/{golden.name}.npz")
+        np.savez(f"out{size}.npz", **right_results(golden))
+    few_files = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))}
+    subprocess.run(command("check", *Path().glob("out*")), check=True, capture_output=True, **few_files)
+
+
 def test_widened_inputs_take_their_dtype_from_the_golden_that_they_came_from(cli, results):
     file = np.load(f"goldens/{CASE}.npz")
     inputs = {key: file[key] for key in file if key in cr.generate(CASE).inputs}
     unrounded = {name: file[f"expected.{name}"] for name in results}
     np.savez("out.npz", **inputs, **unrounded)
-    assert "(bfloat16," in cli("check", "out.npz").stdout
+    assert cli("check", "out.npz").stdout.startswith(f"PASS  {CASE} (goldens/")
     np.savez("out.npz", **inputs | {"x": -inputs["x"]}, **unrounded)
     assert "--dtype bfloat16" in one_line(cli("check", "out.npz", status=2))
 
@@ -409,6 +526,76 @@ def test_gen_destroys_nothing_of_the_users(cli):
     assert "cannot write" in one_line(
         cli("gen", "--case", "two_groups", "--format", "bin", "-o", "mine.npz/x", status=2)
     )
+
+
+def test_gen_replaces_nothing_but_a_golden(cli, monkeypatch):
+    cli("gen", "--case", "two_groups", "-o", "golden.npz")
+    np.savez("mine.npz", precious=np.arange(3))
+    np.savez("with_results.npz", **np.load("golden.npz"), cmp_kv=np.ones(3))
+    Path("notes.txt").write_text("mine")
+    for name in ("mine.npz", "with_results.npz", "notes.txt"):
+        before = Path(name).read_bytes()
+        assert "move it first" in one_line(cli("gen", "--case", "no_ape", "-o", name, status=2))
+        assert Path(name).read_bytes() == before
+    Path("empty.npz").touch()
+    for name in ("golden.npz", "empty.npz"):
+        cli("gen", "--case", "no_ape", "-o", name)
+    assert "move it first" in one_line(cli("gen", "--case", "no_ape", "--format", "bin", "-o", ".", status=2))
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    for case in ("two_groups", "no_ape"):
+        cli("gen", "--case", case, "--format", "bin", "-o", ".")
+        assert cr.load(".").name == case
+
+
+def test_a_golden_is_on_the_disk_before_it_replaces_another(cli, monkeypatch):
+    cli("gen", "--case", "two_groups", "-o", "golden.npz")
+    when_synced = []
+    monkeypatch.setattr(os, "fsync", lambda _: when_synced.append(cr.load("golden.npz").name))
+    cli("gen", "--case", "no_ape", "-o", "golden.npz")
+    assert when_synced == ["two_groups"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_gen_leaves_nothing_for_long(tmp_path, number):
+    stalls = "import os, time; os.fsync = lambda _: (print(flush=True), time.sleep(60)); "
+    python, flag, code, *words = command("gen", "--case", "two_groups")
+    with subprocess.Popen([python, flag, stalls + code, *words], cwd=tmp_path, stdout=subprocess.PIPE) as stalled:
+        stalled.stdout.readline()
+        subprocess.run(command("gen", "--case", "no_ape"), cwd=tmp_path, check=True)
+        assert len(list(tmp_path.glob("goldens/.partial*"))) == 1  # a live draft is left alone
+        stalled.send_signal(number)
+    if number == signal.SIGKILL:
+        subprocess.run(command("gen", "--case", "no_ape"), cwd=tmp_path, check=True)
+    assert [path.name for path in (tmp_path / "goldens").iterdir()] == ["no_ape.npz"]
+
+
+def test_odd_paths_and_inputs_get_one_line(cli, monkeypatch):
+    Path("loop").symlink_to("loop")
+    for path in ("loop", "a" * 300 + ".npz", "~nobody_at_all/x.npz", "/dev/null"):
+        assert path in one_line(cli("gen", "--case", "two_groups", "-o", path, status=2))
+    np.savez("ids.npz", **cr.generate("no_ape").inputs, sequence_ids=np.array(["req-a", "req-b"]))
+    assert "sequence_ids has dtype" in one_line(cli("gen", "--inputs", "ids.npz", status=2))
+
+    def forbidden(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    Path("locked").mkdir()
+    monkeypatch.setattr(Path, "iterdir", forbidden)  # since root may read any folder
+    for words in (["check", "locked"], ["gen", "--case", "no_ape", "--format", "bin", "-o", "locked"]):
+        assert "locked: Permission denied" in one_line(cli(*words, status=2))
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp1252", "ascii"])
+def test_list_on_a_console_that_lacks_some_signs(encoding):
+    done = subprocess.run(command("list"), env=os.environ | {"PYTHONIOENCODING": encoding}, capture_output=True, check=True)
+    assert b"ring_smallest" in done.stdout and not done.stderr
+
+
+def test_output_that_cannot_be_written_is_status_2():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command("list"), stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "No space left" in one_line(done)
 
 
 @pytest.mark.parametrize(

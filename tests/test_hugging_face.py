@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.helpers import named
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
@@ -11,14 +12,15 @@ transformers = pytest.importorskip("transformers")
 model = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
 SHAPES = {"c4a": {"cmp_ratio": 4, "coff": 2}, "c128a": {"cmp_ratio": 128, "coff": 1}}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536, "attention_factor": 1.0}
 CHUNKS = {"c4a": [7, 1, 1, 10, 5], "c128a": [100, 27, 1, 130, 126]}
 
 
 class HuggingFace:
     """Keeps its own cache from call to call. Each call is BSH, with all tokens used and one start for the batch."""
 
-    def __init__(self, precision):
-        self.precision, self.module = precision, None
+    def __init__(self, precision, yarn=True):
+        self.precision, self.yarn, self.module = precision, yarn, None
 
     def tensor(self, array):
         return torch.from_numpy(array.astype(np.float32)).to(self.precision)
@@ -26,6 +28,8 @@ class HuggingFace:
     def build(self, wkv, wgate, ape, coff, norm_weight):
         kind = "compressed_sparse_attention" if coff == 2 else "heavily_compressed_attention"
         config = transformers.DeepseekV4Config(hidden_size=wkv.shape[1], num_hidden_layers=1, layer_types=[kind])
+        if self.yarn:  # as the released model is configured; the class's default has none
+            config.rope_parameters["compress"] |= YARN
         self.module, self.cache = model.DeepseekV4Compressor(config, 0), transformers.DynamicCache(config=config)
         self.module.indexer = None  # it selects among the rows, and does not change them
         self.module.kv_proj.weight.data, self.module.gate_proj.weight.data = self.tensor(wkv), self.tensor(wgate)
@@ -58,7 +62,9 @@ def golden(request, shape, chunked):
 pytestmark = [pytest.mark.parametrize("shape", SHAPES), pytest.mark.parametrize("chunked", [False, True])]
 
 
-def test_float32_passes(golden):
+def test_float32_passes_but_not_without_yarn(golden):
+    without = cr.check(golden, call_backend(HuggingFace(torch.float32, yarn=False), golden), only="cmp_kv")
+    assert named(without) == (["rope_without_yarn"] if golden.case.exit == "rope" else []), without
     report = cr.check(golden, call_backend(HuggingFace(torch.float32), golden), only="cmp_kv")
     assert report.passed and not report.unjudged, report
 
@@ -66,7 +72,9 @@ def test_float32_passes(golden):
 def test_bfloat16_passes_only_with_its_roundings_allowed(golden):
     results = call_backend(HuggingFace(torch.bfloat16), golden)
     report = cr.check(golden, results, only="cmp_kv")
-    assert not report.passed and "passes with --allow" in str(report) and not report.diagnosis.faults
+    assert report.failures and not report.diagnosis.faults
     allow = "projections,softmax,products" + ",rope" * (golden.case.exit == "rope")
+    if report.failures[0].call == 0:  # later, the history in its own cache is not known
+        assert f"use --allow {allow}" in str(report)
     report = cr.check(golden, results, only="cmp_kv", allow=allow)
     assert report.passed and not report.unjudged, report

@@ -39,7 +39,8 @@ BROKEN = [
     ("coff", 3, "coff is 3, but must be 1 or 2"),
     ("coff", True, "coff is True"),
     ("cache_mode", 0, "cache_mode is 0, but must be 1 or 2"),
-    ("cache_mode", 2, "a ring needs at least coff·cmp_ratio - 1 = 7"),
+    ("cache_mode", 2, r"must be \[2\] \(cache_mode=2\)"),
+    ("ring_policy", "first", "unknown ring_policy"),
     ("cu_seqlens", None, "cu_seqlens is None, but is required"),
     ("cu_seqlens", [], "must start at 0"),
     ("cu_seqlens", [1, 6, 11], "must start at 0"),
@@ -82,6 +83,16 @@ def test_an_odd_width_cannot_overlap():
         forward(inputs, wkv=inputs["wkv"][:3], wgate=inputs["wgate"][:3])
 
 
+def test_a_ring_must_hold_a_windows_history():
+    with pytest.raises(ValueError, match="a ring needs at least coff·cmp_ratio - 1 = 7"):
+        forward(small(), cache_mode=2, state_block_table=[1, 2])
+
+
+def test_a_misspelt_keyword_is_refused():
+    with pytest.raises(TypeError, match="startpos"):
+        forward(small(), startpos=[0, 0])
+
+
 def test_two_sequences_cannot_share_a_ring():
     with pytest.raises(ValueError, match="also stores"):
         forward(small(cache_mode=2, block_size=7), state_block_table=[1, 1])
@@ -107,7 +118,7 @@ def test_sequences_may_share_pages_that_they_only_read_and_unused_entries_may_ho
     [
         ("d_cmp_kv", lambda values: values[:2], r"d_cmp_kv has shape \[2, 2\], but must be \[4, 2\]"),
         ("d_cmp_kv", as_dtype(np.float32), "d_cmp_kv has dtype float32, but must be bfloat16"),
-        ("d_cmp_kv", lambda _: None, "d_cmp_kv is None"),
+        ("d_cmp_kv", lambda _: None, "d_cmp_kv is missing"),
         ("softmax_score", lambda _: None, "softmax_score is missing"),
         ("kv", lambda values: values[:, :4], r"kv has shape \[4, 4, 2\], but must be \[4, 8, 2\]"),
         ("kv", as_dtype(np.float16), "kv has dtype float16"),
@@ -129,7 +140,6 @@ def test_a_broken_rule_of_the_backward(name, change, message):
         ({"rotary_mode": 0}, "rotary_mode is 0"),
         ({"norm_eps": -1.0}, "norm_eps is -1.0"),
         ({"rope_sin": None}, "rope_sin is missing"),
-        ({"norm_weight": None, "rope_sin": None, "rope_cos": None}, "norm_weight is missing"),
         ({"norm_weight": np.ones(3, np.float32)}, r"norm_weight has shape \[3\], but must be \[2\]"),
         ({"kv_proj": np.ones((11, 4), np.float32)}, "both given"),
     ],

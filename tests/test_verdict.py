@@ -117,7 +117,7 @@ def test_sets_of_results(golden, results):
 
 def test_results_that_the_case_lacks_are_named(results):
     report = cr.check(cr.generate(CASE, grad=False), results)
-    assert report.passed and "as the case does not have them: softmax_score, kv, d_ape" in str(report)
+    assert report.passed and "as the case does not have them: softmax_score, kv, d_x, d_wkv, d_wgate, d_ape" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ class BatchLayout:
     def locate(self, positions: Iterable[range]) -> Slots:
         """The slots of each sequence's `positions`."""
         sequence, position = spread(positions)
-        if not len(position):
+        if self.spec.table is None or not len(position):
             return NO_SLOTS
         page, row = self.spec.slots(sequence, position)
         return Slots(sequence, position, page.astype(np.int64), row)

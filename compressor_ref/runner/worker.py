@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import pickle
+import signal
 import sys
 import time
 from threading import Thread
@@ -18,7 +19,7 @@ def _end_with(parent: int) -> None:
     """For a parent that is killed outright while the backend hangs."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # itself, and whatever it started
 
 
 def main() -> None:

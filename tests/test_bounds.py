@@ -1,0 +1,332 @@
+"""Holds the bounds from the other side: each has the size that docs/verdict.md states, and an error past it fails.
+
+The expected sizes are worked out here from the documented formulas, in float64 and with none of the product's code.
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.helpers import failed, planted, right_results, widened
+
+import compressor_ref as cr
+from compressor_ref.bounds import dots
+from compressor_ref.bounds.rounding import after_rounding
+from compressor_ref.bounds.tail import Interval, Path, Tail
+from compressor_ref.goldens.golden import ReferenceCaches
+
+U, BF16 = 2.0**-24, np.dtype(ml_dtypes.bfloat16)
+SMALL = {"lengths": [16], "hidden": 256, "head_dim": 16, "coff": 1, "block_size": 16}
+
+
+def exact_results(golden):
+    results = {name: values.copy() for name, values in golden.expected[0].values.items()}
+    return results | {"state_cache_out": ReferenceCaches(golden).before(1, "state_cache_out")}
+
+
+def same_size(got, stated, rtol=1e-3):
+    np.testing.assert_allclose(np.reshape(got, np.shape(stated)), stated, rtol=rtol, atol=1e-30)
+
+
+def half_ulp(values, bits=8):
+    return 2.0 ** (np.floor(np.log2(np.maximum(np.abs(values), 1e-300))) - bits)
+
+
+def in_float64(golden, *names):
+    return (golden.inputs[name].astype(float) for name in names)
+
+
+def stated_row_errors(golden):
+    """[T, 2C], for generated data whose sums are not exact."""
+    x, wkv, wgate, ape = in_float64(golden, "x", "wkv", "wgate", "ape")
+    hidden, norms = x.shape[1], np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(np.vstack([wkv, wgate]), axis=1))
+    ape = np.hstack([0 * ape, ape])[np.arange(len(x)) % len(ape)]
+    return U * (np.sqrt(hidden) * norms + hidden * 4 * norms / np.sqrt(hidden)) + U * (hidden + 2) * np.abs(ape)
+
+
+def stated_pooling(golden, row_errors, softmax_rounding=0.0, product_rounding=0.0):
+    """For one sequence from position 0, with coff=1. Each array is [groups, N, D]."""
+    x, wkv, wgate, ape = in_float64(golden, "x", "wkv", "wgate", "ape")
+    windows = (-1, len(ape), len(wkv))
+    kv, s = (x @ wkv.T).reshape(windows), (x @ wgate.T).reshape(windows) + ape
+    kv_error, score_error = (half.reshape(windows) for half in np.split(row_errors, 2, axis=1))
+
+    def total(values):
+        return values.sum(axis=1, keepdims=True)
+
+    top, rows = s.max(axis=1, keepdims=True), len(ape)
+    p = np.exp(s - top) / total(np.exp(s - top))
+    pooled, eps = total(p * kv), score_error + 4 * U * (np.abs(s) + np.abs(top) + 4)
+    h = p * np.exp(eps + total(p * eps))
+    drift = h * (eps + total(h * eps))
+    drift = np.minimum(drift, total(drift) - drift)
+    common = np.minimum(2 * U * (np.abs(top) + np.log(rows)), 2 * (total(h) - h.max(axis=1, keepdims=True)))
+    rounding = h * ((2 * rows + 8) * U + common + softmax_rounding)
+    error = total(drift * np.abs(kv - pooled) + rounding * np.abs(kv) + (h + rounding) * kv_error)
+    error += product_rounding * total((h + rounding) * (np.abs(kv) + kv_error))
+    return {"p": p, "kv": kv, "pooled": pooled, "p_error": drift + rounding, "kv_error": kv_error, "error": error}
+
+
+def stated_row_gradients(golden, pooling):
+    """The row gradients [T, 2C], and their errors."""
+    p, kv, pooled = pooling["p"], pooling["kv"], pooling["pooled"]
+    g = golden.inputs["d_cmp_kv"].astype(float)[: len(p), None]
+    distance = np.abs(kv - pooled)
+    distance_error = 4 * U * distance + 8 * U * np.abs(pooled) + pooling["error"] + pooling["kv_error"]
+    kv_error = np.abs(g) * pooling["p_error"]
+    score_error = kv_error * distance + np.abs(g) * (p + pooling["p_error"]) * distance_error
+    pairs = ((g * p, g * p * (kv - pooled)), (kv_error, score_error))
+    return (np.concatenate(pair, axis=2).reshape(-1, 2 * p.shape[2]) for pair in pairs)
+
+
+@pytest.fixture(params=["exact", "normal", "large_scores"])
+def golden(request):
+    return cr.generate("two_groups", **SMALL, data=request.param)
+
+
+@pytest.fixture
+def row_errors(golden):
+    return stated_row_errors(golden) * (golden.case.data == "normal")
+
+
+def test_the_dot_product(golden, row_errors):
+    limit = golden.expected[0].stored.limit
+    assert limit.exact == (golden.case.data != "normal")
+    same_size(np.broadcast_to(limit.bound, row_errors.shape), row_errors)
+
+
+def test_the_dot_product_on_own_data_whose_running_sums_grow():
+    x, w = np.full((4, 4096), 1 + 2.0**-7, BF16), np.full((1, 4096), 1 + 2.0**-7, BF16)
+    cache = {"state_cache": np.zeros((2, 4, 2), np.float32), "state_block_table": [[1]], "cu_seqlens": [0, 4]}
+    bound = cr.golden_for({"x": x, "wkv": w, "wgate": w, **cache}).expected[0].stored.limit.bound
+    product = 4096 * (1 + 2.0**-7) ** 2
+    same_size(bound, np.full((4, 2), U * (64 * product + 4096 * 2 * product)))
+
+
+@pytest.mark.parametrize(("value", "exact"), [(4093, True), (4097, False)])
+def test_sums_are_exact_up_to_24_bits(value, exact):
+    x, w = np.float32([[4095]]), np.float32([[value]])
+    cache = {"state_cache": np.zeros((2, 4, 2), np.float32), "state_block_table": [[1]], "cu_seqlens": [0, 1]}
+    assert cr.golden_for({"x": x, "wkv": w - 2, "wgate": w - 2, **cache}, "float32").expected[0].stored.limit.exact == exact
+
+
+def test_the_grid_sees_every_value():
+    assert dots.grid_of(np.float32([2.0**70, 2.0**-100])) == 0 and dots.grid_of(np.float32([2.0**40, 2.0**41])) == 2.0**40
+    assert dots.grid_of(np.float32([1, 0.5]), grid=1.0) == 0.5 and dots.grid_of(np.float32([np.nan])) == 0
+    same_size(dots.sum_of_squares(np.float32([[3e-30, 4e-30], [3e30, 4e30]]), axis=1) / [1e-60, 1e60], [25, 25])
+
+
+def test_running_sums_and_the_spectral_norm():
+    left = np.float32([[3] * 8 + [-1] * 8, [1, -1] * 8])
+    same_size(dots.running_peaks(left, np.ones((16, 1), np.float32)), [24, 8])
+    unit = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32) + 1
+    unit /= np.linalg.norm(unit, axis=0)
+    same_size(dots.spectral_norm(unit.shape, unit), 1.1 * np.linalg.norm(unit, 2))
+    same_size([dots.spectral_norm((400, 900), None), dots.spectral_norm((1, 4), None)], [1.1 * (1 + 34 / 20), 2])
+
+
+def test_one_more_rounding():
+    values = np.float32([1 + 2.0**-10, 1 + 2.0**-8, 3.4e38, -np.inf])
+    errors = after_rounding(values, np.float32([2.0**-12, 2.0**-12, 0, 0]), BF16)
+    np.testing.assert_array_equal(errors, [2.0**-10 + 2.0**-11, 2.0**-8 + 2.0**-12, np.nan, 0])
+
+
+@pytest.mark.parametrize("allow", ["", "softmax", "products"])
+def test_the_softmax_and_the_pooled_value(golden, row_errors, allow):
+    from compressor_ref.goldens.expect import Reference
+
+    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    stated = stated_pooling(golden, row_errors, 2.0**-8 * (allow == "softmax"), 2.0**-8 * (allow == "products"))
+    same_size(expected.limits["softmax_score"].bound[:4], stated["p_error"])
+    same_size(expected.limits["cmp_kv"].bound[:4], stated["error"])
+    same_size(expected.limits["kv"].typical(slice(4)) + np.zeros((4, 64)), stated["kv_error"])
+
+
+def test_the_gradients(golden, row_errors):
+    gradients, errors = stated_row_gradients(golden, stated_pooling(golden, row_errors))
+    limits, width, terms = golden.expected[0].limits, 16, 4 + 2
+    by_phase = gradients[:, width:].reshape(4, 4, width)
+    summation = U * np.minimum(terms * np.abs(by_phase).sum(axis=0), 5 * terms * np.linalg.norm(by_phase, axis=0))
+    same_size(limits["d_ape"].bound, errors[:, width:].reshape(4, 4, width).sum(axis=0) + summation)
+
+    moved = np.abs(gradients.astype(BF16).astype(float) - gradients) + errors
+    slack = errors + np.minimum(moved, half_ulp(np.abs(gradients) + errors))
+    x, wkv, wgate = in_float64(golden, "x", "wkv", "wgate")
+    sizes = np.array([np.linalg.norm(wkv), np.linalg.norm(wgate)])
+    balance = np.repeat(sizes / sizes.max(), width)
+    products = {
+        "d_x": (gradients * balance, slack * balance, np.vstack([wkv, wgate]) / balance[:, None]),
+        "d_wkv": (gradients.T[:width], slack.T[:width], x),
+        "d_wgate": (gradients.T[width:], slack.T[width:], x),
+    }
+    for name, (left, left_slack, right) in products.items():
+        limit, (length, columns) = limits[name], right.shape
+        norms, slack_norms = (np.linalg.norm(each, axis=1) for each in (left, left_slack))
+        same_size(limit.slack, slack_norms, rtol=0.02)  # float32 noise moves the distance to the nearest bfloat16
+        same_size(limit.summation, 5 * U * np.sqrt(length) * (norms + slack_norms))
+        same_size(limit.column_norms, np.linalg.norm(right, axis=0))
+        same_size(limit.sigma, 1.1 * (1 + (np.sqrt(columns) + 4) / np.sqrt(length)))
+
+
+def test_the_projected_gradients():
+    plain = cr.generate("two_groups", **SMALL)
+    x, wkv, wgate = (plain.inputs[name].astype(np.float32) for name in ("x", "wkv", "wgate"))
+    inputs = plain.inputs | dict.fromkeys(("x", "wkv", "wgate")) | {"kv_proj": x @ wkv.T, "score_proj": x @ wgate.T}
+    limits = cr.golden_for(inputs).expected[0].limits
+    _, errors = stated_row_gradients(plain, stated_pooling(plain, np.zeros((16, 32))))
+    same_size(np.hstack([limits["d_kv_proj"].bound, limits["d_score_proj"].bound]), errors)
+
+
+def test_given_projections_leave_one_addition():
+    golden = cr.generate("projected_f32", data="normal", lengths=[8], score_exp=0)
+    inputs = golden.inputs | {"ape": golden.inputs["ape"] * np.float32(1.1), "start_pos": None}
+    stored = cr.golden_for(inputs).expected[0].stored
+    kv_bound, score_bound = np.split(stored.limit.bound, 2, axis=1)
+    rounds = inputs["score_proj"].astype(float) + np.tile(inputs["ape"], (2, 1)) != stored.values[:, 256:]
+    assert not kv_bound.any() and 0.5 < rounds.mean() < 1
+    same_size(score_bound, 2 * U * np.abs(stored.values[:, 256:]) * rounds)
+
+
+def test_history_keeps_the_error_that_it_was_stored_with():
+    golden = cr.generate("serve_resume", calls="0:0+3/0:3+1", coff=1, data="normal", grad=True)
+    first, second = golden.expected
+    same_size(second.limits["kv"].bound[0].reshape(4, -1)[:3], first.stored.limit.bound[:, :128])
+
+
+@pytest.mark.parametrize("position", [0, 1000, 2**20])
+def test_the_norm_and_rope(position):
+    golden = cr.generate("two_groups", exit="rope", start_pos=[position], lengths=[4], block_size=1024)
+    c, radius = np.linspace(-2, 3, 128)[None], np.full((1, 128), 1e-5)
+    weight, cos, sin = (each.astype(float) for each in map(golden.inputs.get, ("norm_weight", "rope_cos", "rope_sin")))
+    rho = np.sqrt(np.mean(c * c) + 1e-6)
+    relative = np.mean(2 * np.abs(c) * radius) / rho**2 / 2 + (128 + 8) * U
+    size = np.abs(c / rho * weight)
+    stated = (radius / rho + np.abs(c) / rho * relative) * np.abs(weight) + 2 * U * size
+    own, partner = np.arange(64, 128), np.arange(64, 128) ^ 1
+    angles = min(position, 2**17) * np.load("tests/vectors/tail/yarn_official.npz")["inv_freq"].repeat(2)
+    before = stated + 4 * U * size
+    stated[:, own] = before[:, own] * np.abs(cos[0]) + before[:, partner] * np.abs(sin[0])
+    stated[:, own] += 8 * U * (1 + angles) * (size[:, own] + size[:, partner])
+    interval = Interval(c.astype(np.float32), radius.astype(np.float32))
+    same_size(Tail(golden.calls[0], slice(1)).carry(interval, Path((), BF16)).radius, stated, rtol=0.01)
+
+
+def test_hadamard_and_a_rounding_on_the_way():
+    golden = cr.generate("fp8_132_edges", hadamard=True)
+    centre, radius = np.full((1, 128), 1 + 2.0**-10, np.float32), np.full((1, 128), 2.0**-12, np.float32)
+    centre[0, 0] = 1 + 2.0**-8  # a tie, so it may go either way
+    interval = Tail(golden.calls[0], slice(1)).carry(Interval(centre, radius), Path(("pooling",), BF16))
+    same_size(interval.centre[0, :2], np.array([128 + 2.0**-8, 2.0**-8]) / 128**0.5)
+    same_size(interval.radius, np.full((1, 128), (2.0**-8 + 136 * U * 128) / 128**0.5))
+
+
+BOUNDARIES = [
+    *((name, {"data": "normal"}) for name in ("state_cache_out", "kv", "softmax_score", "cmp_kv", "d_ape")),
+    *((name, {"dtype": "float16"}) for name in ("softmax_score", "cmp_kv", "d_ape")),
+    *((name, {"entry": "projected"}) for name in ("cmp_kv", "d_kv_proj", "d_score_proj", "d_ape")),
+    ("state_cache_out", {"entry": "hifloat8"}),
+    ("cmp_kv", {"entry": "hifloat8"}),
+]
+
+
+@pytest.mark.parametrize(("name", "fields"), BOUNDARIES)
+def test_an_error_just_past_its_bound_fails(name, fields):
+    golden = cr.generate("two_groups", **SMALL | fields)
+    expected, (call,) = golden.expected[0], golden.calls
+    is_cache = name == "state_cache_out"
+    bound = (expected.stored.limit if is_cache else expected.limits[name]).bound[1, 3]
+    for share, status in [(0.9, "pass"), (1.1, "fail"), (-1.1, "fail")]:
+        results = {name: exact_results(golden)[name]}
+        table = results[name].reshape(-1, results[name].shape[-1] * (4 if name in ("kv", "softmax_score") else 1))
+        row = call.layout.flat(call.layout.stores)[1] if is_cache else 1
+        cast = half_ulp(table[row, 3], {"bfloat16": 8, "float16": 11}.get(call.dtype(name).name, 99))
+        table[row, 3] += share * bound + np.sign(share) * cast * (1.01 if status == "fail" else 0.99)
+        assert cr.check(golden, results, only=name).statuses[name] == status
+
+
+@pytest.mark.parametrize("name", ["d_x", "d_wkv", "d_wgate"])
+@pytest.mark.parametrize("whole_row", [False, True])
+def test_a_product_just_past_its_bound_fails(name, whole_row):
+    golden = cr.generate("two_groups", **SMALL)
+    limit, columns = golden.expected[0].limits[name], slice(None) if whole_row else slice(3, 4)
+    allowed = limit.slack[1] * (limit.sigma / 16 if whole_row else 1) + limit.summation[1]
+    for share, status in [(0.95, "pass"), (1.05, "fail")]:
+        values = exact_results(golden)[name]
+        moved = values[1, columns] + share * allowed * limit.column_norms[columns]
+        values[1, columns] = moved + half_ulp(moved) * (1.01 if status == "fail" else 0.49)
+        assert cr.check(golden, {name: values}, only=name).statuses[name] == status
+
+
+@pytest.mark.parametrize(
+    ("fields", "name", "error"),
+    [
+        ({}, "state_cache_out", 2.0**-23),
+        ({}, "kv", 2.0**-23),
+        ({}, "softmax_score", 2e-5),
+        ({}, "cmp_kv", 2.0**-7),
+        ({}, "d_ape", 1e-4),
+        ({}, "d_x", 0.015),
+        ({}, "d_wkv", 0.015),
+        ({}, "d_wgate", 0.015),
+        ({"data": "normal"}, "state_cache_out", 2e-4),
+        ({"data": "normal"}, "d_x", 0.015),
+        ({"dtype": "float16"}, "cmp_kv", 2.0**-10),
+        ({"dtype": "float16"}, "d_x", 0.002),
+        ({"entry": "projected"}, "d_kv_proj", 2.0**-7),
+        ({"entry": "projected_io"}, "d_score_proj", 2.0**-7),
+        ({"entry": "hifloat8"}, "state_cache_out", 2e-4),
+        ({"exit": "rope"}, "cmp_kv", 2.0**-7),
+        ({"kv_exp": 30}, "d_x", 0.015),
+        ({"kv_exp": -30}, "d_x", 0.015),
+        ({"x_exp": -30}, "d_wgate", 0.015),
+        ({"grad_exp": -30}, "d_ape", 1e-4),
+    ],
+)
+def test_a_right_result_that_is_scaled_by_a_stated_share_fails(fields, name, error):
+    golden = cr.generate("two_groups", **fields)
+    results = widened(right_results(golden))
+    stores = golden.calls[0].layout.stores
+    results[name][(stores.page, stores.row) if name == "state_cache_out" else ...] *= np.float32(1 + error)
+    assert failed(cr.check(golden, results)) == {name}
+
+
+@pytest.mark.parametrize(
+    ("allow", "fault"),
+    [
+        ("softmax", "cache_in_io"),
+        ("projections", "ape_in_bfloat16"),
+        ("cache", "partial_sums_in_io"),
+        ("projections,cache,softmax,products", "ape_by_offset"),
+        ("rope", "norm_weight_held_as_offset"),
+    ],
+)
+def test_an_allowance_does_not_let_other_faults_through(allow, fault):
+    golden = cr.generate("rope_interleaved" if allow == "rope" else "th_bf16_coff2_linear_grad")
+    assert cr.check(golden, planted(golden, fault), allow=allow).failures
+
+
+@pytest.mark.parametrize(("value", "codes"), [(17, {88, 89}), (17.001, {89}), (16.999, {88}), (500, {126}), (0, {0, 128})])
+def test_only_a_tie_leaves_a_choice_of_codes(value, codes):
+    row = np.zeros((1, 1, 128), np.float32)
+    row[..., :2] = 448, min(value, 448)
+    golden = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}, "float32")
+    kv_rows, passing = cr.quantize(row, "fp8_132"), set()
+    row[..., 2] = 1 + 2.0**-4 + 2.0**-12  # which rules out a rounding to bfloat16 on the way
+    golden = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}, "float32")
+    kv_rows = cr.quantize(row, "fp8_132")
+    for code in range(256):
+        kv_rows[..., 1] = code
+        if cr.check(golden, {"kv_rows": kv_rows}).passed:
+            passing.add(code)
+    assert passing == codes
+
+
+@pytest.mark.parametrize(("amax", "scales"), [(448, {1, 2}), (446, {1}), (450, {2}), (0, {2.0**-22})])
+def test_only_a_power_of_two_leaves_a_choice_of_scales(amax, scales):
+    row = np.zeros((1, 1, 128), np.float32)
+    row[..., 0] = amax
+    golden, passing = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}), set()
+    for scale in (2.0**-23, 2.0**-22, 2.0**-21, 0.5, 1, 1.5, 2, 4):
+        codes = np.clip(row / scale, 0, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        if cr.check(golden, {"kv_rows": np.append(codes, np.float32([scale]).view(np.uint8))}).passed:
+            passing.add(scale)
+    assert passing == scales
