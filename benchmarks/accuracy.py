@@ -9,15 +9,15 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from compressor_ref.reference.arrays import rounded
+from compressor_ref.verdict.faults import FAULTS, Fault
+from compressor_ref.verdict.plant import planted
 from measure import TOY
 from support.kernels import KERNELS
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
 from compressor_ref.cases.catalogue import select
-from compressor_ref.reference.arrays import rounded
-from compressor_ref.verdict.faults import FAULTS, Fault
-from compressor_ref.verdict.plant import planted
 
 RULES = ("bounds", "cann")
 

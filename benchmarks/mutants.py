@@ -1,6 +1,6 @@
 """The headline of docs/verdict.md: damages a plain kernel mechanically, and runs the catalogue on each mutant.
 
-It takes about a quarter of an hour on two cores, and 6 GB of memory.
+It takes a few minutes on two cores, and 6 GB of memory.
 """
 
 import os
@@ -19,30 +19,30 @@ from measure import TOY
 from mutate import mutants
 from survivors import why_it_is_right
 
-import compressor_ref as cr
 from compressor_ref.backend import call_backend
+from compressor_ref.cases.selection import Selection
 from compressor_ref.cases.size import case_elements
 from compressor_ref.checking import report_on
-from compressor_ref.testing import cases
+from compressor_ref.goldens.make import golden_of
 from compressor_ref.verdict.method import Method
 
 SECONDS_FOR_A_CASE = 30  # a mutant that takes longer hangs, which `run` fails
 
 
-def goldens(names, **fields):
-    return sorted(
-        (cr.generate(name, **fields) for name in names[: 2 if TOY else None]), key=lambda each: case_elements(each.case)
-    )
+def goldens(*patterns, tags=(), **changes):
+    entries = sorted(Selection(patterns, tags, changes=changes).entries(), key=lambda each: case_elements(each.case))
+    return [golden_of(entry.case, entry.name) for entry in entries[: 2 if TOY else None]]
 
 
 def suites():
     """For each function of the kernel: the smoke cases, and all the cases that a user of that step runs."""
-    smoke, default = goldens(cases(tags="smoke")), goldens(cases())
+    smoke, quantized = goldens(tags="smoke"), goldens(tags="quantized")
+    everything = goldens(tags="ring_last") + goldens() + ([] if TOY else goldens("*_past_15_bits", tags="large"))
     return {
-        "forward": (smoke, [*goldens(cases(tags="ring_last")), *default]),
-        "backward": ([each for each in smoke if each.saved], [each for each in default if each.saved]),
-        "norm_and_rope": (goldens(cases(tags="smoke"), exit="rope"), goldens(cases(tags="rope"))),
-        "quantize": ([], goldens(cases(tags="quantized"))),
+        "forward": (smoke, everything),
+        "backward": ([each for each in smoke if each.saved], [each for each in everything if each.saved]),
+        "norm_and_rope": (goldens(tags="smoke", exit="rope"), goldens(tags="rope") + quantized),
+        "quantize": ([], quantized),
     }
 
 

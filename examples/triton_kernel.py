@@ -107,6 +107,8 @@ def backend(token_positions, token_sequences, token_state_slots, token_kv_slots,
     norm_and_rope = i["norm_weight"], i["norm_eps"], cos_sin_table
     to_bytes = token_kv_slots, kv_cache, i["kv_page_rows"], kv_cache.stride(0)
     if len(token_positions):
-        compress[grid](*rows, token_sequences, start_pos, state, table, table.shape[1], *pages, *norm_and_rope, *to_bytes)
+        compress[grid](
+            *rows, token_sequences, start_pos, state, table, table.shape[1], *pages, *norm_and_rope, *to_bytes
+        )
         store_state[grid](*rows, token_state_slots, state, *pages)
     return {}

@@ -207,7 +207,9 @@ class TestTables:
             lambda rows: write_csv([["Our cases"], [], rows[0], [""] * 21, *rows[1:], []]),
             lambda rows: write_csv([[*row[::-1], "", ""] for row in rows]),
             lambda rows: write_csv([[f" {cell.upper()} " for cell in rows[0]], *rows[1:]]),
-            lambda rows: write_csv(rows).replace(",32,", ",32.0,").replace("BF16", "bf16").replace('"0,11,17"', '"[0, 11, 17]"'),
+            lambda rows: (
+                write_csv(rows).replace(",32,", ",32.0,").replace("BF16", "bf16").replace('"0,11,17"', '"[0, 11, 17]"')
+            ),
             lambda rows: write_csv(rows).replace('"10,6"', "10\uff0c6"),
         ],
     )
@@ -219,7 +221,9 @@ class TestTables:
         rows = cells()
         assert listed(cli, write_workbook([["title"], *rows], "Cases")) == listed(cli, PYTEST)
         rows[2][rows[0].index("seqused")] = "=1+1"
-        assert "row 3, column seqused: it holds a formula" in one_line(cli("list", "--table", write_workbook(rows), status=2))
+        assert "row 3, column seqused: it holds a formula" in one_line(
+            cli("list", "--table", write_workbook(rows), status=2)
+        )
 
     @pytest.mark.parametrize(
         ("column", "value", "problem"),
@@ -277,10 +281,14 @@ class TestTables:
         assert "over the limit" in one_line(cli("list", "--table", "packed.xlsx", status=2))
 
     def test_an_oversize_case_is_refused_before_any_is_written(self, cli):
-        assert "over the limit of 16 GiB" in one_line(cli("gen", "--table", edited("Seq_len", "2000000000", row=3), status=2))
+        assert "over the limit of 16 GiB" in one_line(
+            cli("gen", "--table", edited("Seq_len", "2000000000", row=3), status=2)
+        )
         assert not Path("goldens").exists()
 
-    @pytest.mark.parametrize("name", ["../../escape", "=cmd|' /C calc'!A0", "-rf", "a,b $(c)", "x" * 300, "\u7528\u4f8b 1"])
+    @pytest.mark.parametrize(
+        "name", ["../../escape", "=cmd|' /C calc'!A0", "-rf", "a,b $(c)", "x" * 300, "\u7528\u4f8b 1"]
+    )
     def test_a_name_stays_text(self, cli, name):
         table = edited("Testcase_Name", name)
         cli("gen", "--table", table, "-o", "deep/er/goldens")
@@ -315,7 +323,10 @@ class TestDumps:
             for name in ("tiling_data_dyn.bin", "run.log", "xpu_torch_0_float16.npy", "other_case_output_0.npy"):
                 (folder / name).write_text("not ours to read")
         rows = [json.loads(line) for line in cli("check", "dump", "--table", ACLNN, "--json").stdout.splitlines()]
-        assert [(row["case"], len(row["outputs"])) for row in rows] == [("aclnn_bsh_linear_grad", 4), ("aclnn_th_ring", 2)]
+        assert [(row["case"], len(row["outputs"])) for row in rows] == [
+            ("aclnn_bsh_linear_grad", 4),
+            ("aclnn_th_ring", 2),
+        ]
         assert cli("check", ".", "--table", E2E).stdout.startswith("PASS  e2e_th_ring")
         output = next(path for path in Path("dump").rglob(f"*output_0*{suffix}") if "e2e" in str(path))
         output.write_bytes(output.read_bytes()[:-64] + bytes(64))
@@ -335,7 +346,9 @@ class TestDumps:
         shutil.copy(folder / "output_1_float32.bin", folder / "input_3_float32.bin")
         assert "the cache after the kernel ran" in one_line(cli("check", "dump", "--table", E2E, status=2))
         (folder / "input_1_float16.bin").write_bytes(bytes(10))
-        assert "has 5 values, but the table gives wkv the shape" in one_line(cli("check", "dump", "--table", E2E, status=2))
+        assert "has 5 values, but the table gives wkv the shape" in one_line(
+            cli("check", "dump", "--table", E2E, status=2)
+        )
         (folder / "input_0_float16.bin").unlink()
         assert "no dump of input 0, x" in one_line(cli("check", "dump", "--table", E2E, status=2))
 
@@ -344,13 +357,26 @@ class TestReplay:
     def test_its_files_are_named_as_in_the_sample(self, cli):
         cli("gen", "--table", ACLNN, "--format", "ttk", "-o", "replay")
         for folder in ("aclnn_bsh_linear_grad", "aclnn_th_ring"):
-            ours, theirs = ({file.name.partition("__")[0] for file in (root / folder).iterdir()} for root in (Path("replay"), SAMPLES / "ttk_replay"))
+            ours, theirs = (
+                {file.name.partition("__")[0] for file in (root / folder).iterdir()}
+                for root in (Path("replay"), SAMPLES / "ttk_replay")
+            )
             assert ours >= theirs and len(ours) == 16
         assert listed(cli, "replay/cases.csv") == listed(cli, ACLNN)
         assert cells(Path("replay/cases.csv"))[0][:11] == cells(ACLNN)[0]
 
     def test_its_goldens_pass_as_dumps(self, cli):
-        result = cli("gen", "--case", "strided_cache,no_ape,two_groups,ring_smallest,serve_resume,page_past_4gib", "--target", "950", "--format", "ttk", "-o", "replay")
+        result = cli(
+            "gen",
+            "--case",
+            "strided_cache,no_ape,two_groups,ring_smallest,serve_resume,page_past_4gib",
+            "--target",
+            "950",
+            "--format",
+            "ttk",
+            "-o",
+            "replay",
+        )
         assert result.stderr.count("left out") == 2
         rows = list(csv.DictReader(Path("replay/cases.csv").read_text().splitlines()))
         for row in rows:
@@ -366,7 +392,9 @@ class TestReplay:
         assert "notes.txt" in one_line(cli("gen", "--case", "no_ape", "--format", "ttk", "-o", "replay", status=2))
         Path("mine").mkdir()
         shutil.copy(ACLNN, "mine/cases.csv")
-        assert "not a table that `gen` wrote" in one_line(cli("gen", "--case", "no_ape", "--format", "ttk", "-o", "mine", status=2))
+        assert "not a table that `gen` wrote" in one_line(
+            cli("gen", "--case", "no_ape", "--format", "ttk", "-o", "mine", status=2)
+        )
 
 
 class TestQuantCompressor:

@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from textwrap import dedent, indent
 from unittest import SkipTest
 
 import numpy as np
@@ -26,7 +25,9 @@ RIGHT = "support.kernels:backend"
 
 
 def test_a_right_backend_passes(cli):
-    assert cli("run", RIGHT, "--tag", "smoke").stdout.endswith(f"{len(cases(tags='smoke'))} passed, 0 failed, 0 skipped\n")
+    assert cli("run", RIGHT, "--tag", "smoke").stdout.endswith(
+        f"{len(cases(tags='smoke'))} passed, 0 failed, 0 skipped\n"
+    )
     cli("run", RIGHT, "--case", "serve_r*", "--set", "entry=projected_io", "--set", "exit=rope")
     assert not list(Path().iterdir())
 
@@ -43,7 +44,7 @@ def test_failures_are_grouped_by_cause_with_the_smallest_case_first(cli):
     target = kernel("if i['cache_mode'] == 2: 1 / 0\nout = right(**i | {'ape': None})")
     text = cli("run", target, "--case", "th_bf16_coff?_*,th_c4a_bf16,stored_only", status=1).stdout
     first, second = (group.splitlines() for group in text.split("\n\n"))
-    assert first[1:3] == ["6 cases failed: ape_dropped", "FAIL  stored_only"]
+    assert first[1:3] == ["6 cases failed: ape_dropped", "FAIL  th_bf16_coff1_linear"]
     assert first[-1] == f"FAIL  th_c4a_bf16; reproduce: compressor-ref run '{target}' --case th_c4a_bf16"
     assert second[0].startswith("4 cases failed: ZeroDivisionError") and text.count("matches a known fault") == 1
 
@@ -59,7 +60,10 @@ def test_a_set_that_is_left_out_in_one_case_fails_it(cli, order):
 
 def test_a_wrong_call_before_a_skip_still_counts(cli):
     skips = "if i['start_pos'].any(): raise NotImplementedError('no history yet')"
-    assert "1 skipped: not implemented: no history" in cli("run", kernel(skips), "--case", "serve_rollback", status=2).stdout
+    assert (
+        "1 skipped: not implemented: no history"
+        in cli("run", kernel(skips), "--case", "serve_rollback", status=2).stdout
+    )
     wrong = kernel(f"{skips}\nout['cmp_kv'] += 1", "wrong.py")
     assert "call 1: not implemented" in cli("run", wrong, "--case", "serve_aligned_chunks", status=1).stdout
 
@@ -67,7 +71,7 @@ def test_a_wrong_call_before_a_skip_still_counts(cli):
 def test_with_a_cache_in_io_cases_of_large_scores_are_skipped(cli):
     target = kernel("out = Kernel(rounds=('cache',))(**i)", head="from support.kernels import Kernel")
     text = cli("run", target, "--case", "large_scores,two_groups", "--allow", "cache").stdout
-    assert text.endswith("scores this large leave no useful bound\n1 passed, 0 failed, 1 skipped\n")
+    assert text.endswith("the case leaves no useful bound\n1 passed, 0 failed, 1 skipped\n")
 
 
 def test_an_exception_names_its_call(cli):
@@ -148,7 +152,9 @@ def test_what_a_backend_is_given():
 def test_the_inputs_of_engines():
     seen = []
 
-    def engine(token_positions, token_sequences, token_state_slots, token_kv_slots, cos_sin_table, call_index, new_case, **i):
+    def engine(
+        token_positions, token_sequences, token_state_slots, token_kv_slots, cos_sin_table, call_index, new_case, **i
+    ):
         seen.append(locals())
         return FUSED["like_vllm"](**i)
 
@@ -172,7 +178,9 @@ def test_results_may_be_compact_rows_in_bsh_too(case):
     golden = cr.generate(case, data="normal")
     results, valid = call_backend(backend, golden), golden.calls[0].layout.valid_rows
     compact = {
-        name: values.reshape(len(valid), *values.shape[2:])[valid] if name in ("cmp_kv", "kv", "softmax_score") else values
+        name: values.reshape(len(valid), *values.shape[2:])[valid]
+        if name in ("cmp_kv", "kv", "softmax_score")
+        else values
         for name, values in results.items()
     }
     assert cr.check(golden, compact).passed
@@ -185,14 +193,24 @@ SMALL = ("--invariant", "--set", "hidden=16")
 
 def test_a_kernel_that_always_adds_in_one_order_is_invariant(cli):
     chosen = "th_bf16_coff2_linear_grad,bsh_fp16_coff1_ring,unallocated_pages,idle_batch,serve_resume,fp8_584_decode,rope_c4a"
-    assert cli("run", kernel("", head=INVARIANT), "--case", chosen, *SMALL).stdout.endswith("7 passed, 0 failed, 0 skipped\n")
+    assert cli("run", kernel("", head=INVARIANT), "--case", chosen, *SMALL).stdout.endswith(
+        "7 passed, 0 failed, 0 skipped\n"
+    )
 
 
 @pytest.mark.parametrize(
     ("when", "case", "told"),
     [
-        ("len(i['sequence_ids']) > 1", "packed_aligned", "alone than in the batch; they first differ in state_cache_out"),
-        ("len(i['x']) == 1", "two_groups", "in chunks of 1, 4, 3 tokens than alone; they first differ in state_cache_out"),
+        (
+            "len(i['sequence_ids']) > 1",
+            "packed_aligned",
+            "alone than in the batch; they first differ in state_cache_out",
+        ),
+        (
+            "len(i['x']) == 1",
+            "two_groups",
+            "in chunks of 1, 4, 3 tokens than alone; they first differ in state_cache_out",
+        ),
     ],
 )
 def test_it_says_which_arrangements_differ_and_at_which_stage(cli, when, case, told):

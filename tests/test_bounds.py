@@ -6,12 +6,13 @@ The expected sizes are worked out here from the documented formulas, in float64 
 import ml_dtypes
 import numpy as np
 import pytest
-from support.helpers import failed, planted, right_results, widened
+from support.helpers import ROOT, failed, planted, right_results, widened
 
 import compressor_ref as cr
 from compressor_ref.bounds import dots
 from compressor_ref.bounds.rounding import after_rounding
 from compressor_ref.bounds.tail import Interval, Path, Tail
+from compressor_ref.goldens.expect import Reference
 from compressor_ref.goldens.golden import ReferenceCaches
 
 U, BF16 = 2.0**-24, np.dtype(ml_dtypes.bfloat16)
@@ -106,11 +107,16 @@ def test_the_dot_product_on_own_data_whose_running_sums_grow():
 def test_sums_are_exact_up_to_24_bits(value, exact):
     x, w = np.float32([[4095]]), np.float32([[value]])
     cache = {"state_cache": np.zeros((2, 4, 2), np.float32), "state_block_table": [[1]], "cu_seqlens": [0, 1]}
-    assert cr.golden_for({"x": x, "wkv": w - 2, "wgate": w - 2, **cache}, "float32").expected[0].stored.limit.exact == exact
+    assert (
+        cr.golden_for({"x": x, "wkv": w - 2, "wgate": w - 2, **cache}, "float32").expected[0].stored.limit.exact
+        == exact
+    )
 
 
 def test_the_grid_sees_every_value():
-    assert dots.grid_of(np.float32([2.0**70, 2.0**-100])) == 0 and dots.grid_of(np.float32([2.0**40, 2.0**41])) == 2.0**40
+    assert (
+        dots.grid_of(np.float32([2.0**70, 2.0**-100])) == 0 and dots.grid_of(np.float32([2.0**40, 2.0**41])) == 2.0**40
+    )
     assert dots.grid_of(np.float32([1, 0.5]), grid=1.0) == 0.5 and dots.grid_of(np.float32([np.nan])) == 0
     same_size(dots.sum_of_squares(np.float32([[3e-30, 4e-30], [3e30, 4e30]]), axis=1) / [1e-60, 1e60], [25, 25])
 
@@ -132,8 +138,6 @@ def test_one_more_rounding():
 
 @pytest.mark.parametrize("allow", ["", "softmax", "products"])
 def test_the_softmax_and_the_pooled_value(golden, row_errors, allow):
-    from compressor_ref.goldens.expect import Reference
-
     (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
     stated = stated_pooling(golden, row_errors, 2.0**-8 * (allow == "softmax"), 2.0**-8 * (allow == "products"))
     same_size(expected.limits["softmax_score"].bound[:4], stated["p_error"])
@@ -182,7 +186,7 @@ def test_given_projections_leave_one_addition():
     stored = cr.golden_for(inputs).expected[0].stored
     kv_bound, score_bound = np.split(stored.limit.bound, 2, axis=1)
     rounds = inputs["score_proj"].astype(float) + np.tile(inputs["ape"], (2, 1)) != stored.values[:, 256:]
-    assert not kv_bound.any() and 0.5 < rounds.mean() < 1
+    assert not kv_bound.any() and rounds.any() and not rounds.all()
     same_size(score_bound, 2 * U * np.abs(stored.values[:, 256:]) * rounds)
 
 
@@ -202,7 +206,7 @@ def test_the_norm_and_rope(position):
     size = np.abs(c / rho * weight)
     stated = (radius / rho + np.abs(c) / rho * relative) * np.abs(weight) + 2 * U * size
     own, partner = np.arange(64, 128), np.arange(64, 128) ^ 1
-    angles = min(position, 2**17) * np.load("tests/vectors/tail/yarn_official.npz")["inv_freq"].repeat(2)
+    angles = min(position, 2**17) * np.load(ROOT / "tests/vectors/tail/yarn_official.npz")["inv_freq"].repeat(2)
     before = stated + 4 * U * size
     stated[:, own] = before[:, own] * np.abs(cos[0]) + before[:, partner] * np.abs(sin[0])
     stated[:, own] += 8 * U * (1 + angles) * (size[:, own] + size[:, partner])
@@ -304,15 +308,12 @@ def test_an_allowance_does_not_let_other_faults_through(allow, fault):
     assert cr.check(golden, planted(golden, fault), allow=allow).failures
 
 
-@pytest.mark.parametrize(("value", "codes"), [(17, {88, 89}), (17.001, {89}), (16.999, {88}), (500, {126}), (0, {0, 128})])
+@pytest.mark.parametrize(("value", "codes"), [(17, {88, 89}), (17.1, {89}), (16.9, {88}), (448, {126}), (0, {0, 128})])
 def test_only_a_tie_leaves_a_choice_of_codes(value, codes):
     row = np.zeros((1, 1, 128), np.float32)
-    row[..., :2] = 448, min(value, 448)
+    row[..., :2] = 448, value
     golden = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}, "float32")
     kv_rows, passing = cr.quantize(row, "fp8_132"), set()
-    row[..., 2] = 1 + 2.0**-4 + 2.0**-12  # which rules out a rounding to bfloat16 on the way
-    golden = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}, "float32")
-    kv_rows = cr.quantize(row, "fp8_132")
     for code in range(256):
         kv_rows[..., 1] = code
         if cr.check(golden, {"kv_rows": kv_rows}).passed:

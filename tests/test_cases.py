@@ -14,9 +14,9 @@ from support.manifest import MANIFEST, hashes
 
 import compressor_ref as cr
 from compressor_ref.cases.catalogue import CATALOGUE
+from compressor_ref.cases.fields import parse_settings
 from compressor_ref.cases.selection import find, reproducer
 from compressor_ref.cases.targets import adapt
-from compressor_ref.cases.fields import parse_settings
 from compressor_ref.goldens.make import golden_of
 from compressor_ref.testing import cases, edge_cases, serving_cases
 
@@ -180,7 +180,19 @@ def test_the_default_set_reaches_past_float16s_range_on_both_sides():
     sizes = {}
     for golden in map(cr.generate, cases(tags="range")):
         tensors = golden.inputs | golden.expected[0].values | {"rows": golden.expected[0].stored.values[:, :256]}
-        for name in ("x", "wkv", "wgate", "rows", "state_cache", "cmp_kv", "d_cmp_kv", "d_x", "d_wkv", "d_wgate", "d_ape"):
+        for name in (
+            "x",
+            "wkv",
+            "wgate",
+            "rows",
+            "state_cache",
+            "cmp_kv",
+            "d_cmp_kv",
+            "d_x",
+            "d_wkv",
+            "d_wgate",
+            "d_ape",
+        ):
             if tensors.get(name) is not None:
                 sizes.setdefault(name, []).append(np.abs(tensors[name][..., :128].astype(np.float32)).mean())
     assert len(sizes) == 11 and all(min(each) < 2.0**-28 and max(each) > 2.0**20 for each in sizes.values()), sizes

@@ -24,7 +24,9 @@ CANNOT_TELL = ("all_constant", "uniform_10", "near_1e-37:b", "gradient_near_1e-3
 def small_enough(kernel, golden):
     case = golden.case
     tokens = sum(call.layout.token_count for call in golden.calls)
-    return (not kernel.slow and (tokens < 2**15 or kernel.cut is whole)) or tokens * 2 * case.coff * case.head_dim * case.hidden <= SLOW_KERNEL_LIMIT
+    return (
+        not kernel.slow and (tokens < 2**15 or kernel.cut is whole)
+    ) or tokens * 2 * case.coff * case.head_dim * case.hidden <= SLOW_KERNEL_LIMIT
 
 
 @pytest.mark.parametrize("case", cases("*", exclude="large,quantized"))
@@ -64,7 +66,9 @@ def test_awkward_tensors(name):
     golden = cr.golden_for(awkward(name))
     for kernel_name, kernel in KERNELS.items():
         report = cr.check(golden, call_backend(kernel, golden))
-        assert report.verdict == ("INCONCLUSIVE" if name.startswith(CANNOT_TELL) else "PASS"), f"{kernel_name}: {report}"
+        assert report.verdict == ("INCONCLUSIVE" if name.startswith(CANNOT_TELL) else "PASS"), (
+            f"{kernel_name}: {report}"
+        )
         assert ("unjudged" in str(report).splitlines()[0]) == bool(report.unjudged)
 
 
@@ -77,7 +81,9 @@ def test_awkward_tensors_through_files(cli, name):
     np.savez("both.npz", **inputs, **results)
     cli("gen", "--inputs", "mine.npz")
     status = 2 if name.startswith(CANNOT_TELL) else 0
-    apart, together = (json.loads(cli("check", file, "--json", status=status).stdout) for file in ("out.npz", "both.npz"))
+    apart, together = (
+        json.loads(cli("check", file, "--json", status=status).stdout) for file in ("out.npz", "both.npz")
+    )
     assert apart["outputs"] == together["outputs"]
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from support.helpers import ROOT
 
+from compressor_ref.bounds.assumptions import ALLOWANCES
 from compressor_ref.cases.catalogue import CATALOGUE, TAGS
 from compressor_ref.cases.fields import FIELDS
-from compressor_ref.bounds.assumptions import ALLOWANCES
 from compressor_ref.faults import FAULTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -61,7 +61,9 @@ def test_no_fault_is_skipped_on_a_long_call(fault):
 def test_a_fault_is_named_among_hundreds_of_calls():
     golden = cr.generate("serve_resume", calls="/".join(f"0:{at}+1" for at in range(200)), hidden=64)
     report = cr.check(golden, planted(golden, "halves_swapped"))
-    assert named(report) == ["halves_swapped"] and "call 3 is the first that went wrong (16 of the first 64" in str(report)
+    assert named(report) == ["halves_swapped"] and "call 3 is the first that went wrong (16 of the first 64" in str(
+        report
+    )
 
 
 @pytest.mark.parametrize("fault", ["ape_dropped", "halves_swapped", "history_ignored", "first_group_unmasked"])
@@ -189,7 +191,9 @@ def test_bfloat16_bits_read_as_float16(saved_as):
 def test_a_kernel_that_writes_nothing_is_told_so(case, fill):
     def lazy(**inputs):
         cache, results = inputs["state_cache"].copy(), KERNELS["blas"](**inputs)
-        return results | ({"state_cache_out": cache} if fill is None else {"cmp_kv": np.full_like(results["cmp_kv"], fill)})
+        return results | (
+            {"state_cache_out": cache} if fill is None else {"cmp_kv": np.full_like(results["cmp_kv"], fill)}
+        )
 
     golden = cr.generate(case)
     report = cr.check(golden, call_backend(lazy, golden))

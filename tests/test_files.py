@@ -59,7 +59,9 @@ def test_pinned_goldens_open_whole(path, tmp_path):
     for key, value in golden.inputs.items():
         if isinstance(value, np.ndarray):
             np.testing.assert_array_equal(value.astype(stored[key].dtype), stored[key])
-    expected = {key.replace("expected.", ""): each for key, each in stored.items() if "expected." in key and "stored" not in key}
+    expected = {
+        key.replace("expected.", ""): each for key, each in stored.items() if "expected." in key and "stored" not in key
+    }
     only = {key.rpartition(".")[2] for key in expected}
     assert cr.check(golden, expected, only=only).passed
     if not golden.calls[0].backward_alone:
@@ -73,7 +75,10 @@ def test_pinned_goldens_open_whole(path, tmp_path):
 @pytest.mark.parametrize(("key", "problem"), [("expected.d_wkv", "is damaged"), ("expected.kv", "is missing")])
 def test_damage_to_a_version_1_golden_is_noticed(cli, key, problem):
     file = dict(np.load(ROOT / "goldens/v1/linear_backward.npz"))
-    np.savez("old.npz", **{name: -each if name == key else each for name, each in file.items() if name != key or "damaged" in problem})
+    np.savez(
+        "old.npz",
+        **{name: -each if name == key else each for name, each in file.items() if name != key or "damaged" in problem},
+    )
     assert f"{key} of old.npz {problem}" in one_line(cli("check", "out.npz", "--golden", "old.npz", status=2))
 
 
@@ -112,7 +117,9 @@ def assert_same(one, other):
 )
 def test_every_field_of_a_golden_survives_every_format(cli, case, changes, format):
     golden = cr.generate(case, **changes)
-    cli("gen", "--case", case, "--format", format.upper(), *(f"--set={name}={value}" for name, value in changes.items()))
+    cli(
+        "gen", "--case", case, "--format", format.upper(), *(f"--set={name}={value}" for name, value in changes.items())
+    )
     (path,) = Path("goldens").iterdir()
     loaded = cr.load(path)
     assert_same(replace(loaded, path=None), golden)
@@ -130,7 +137,9 @@ def test_damage_to_any_member_of_a_golden_is_status_2(cli, format):
         members = {key: each.read().copy() for key, each in tensors.items()}
     meta = json.loads(members.pop("meta").tobytes())
     meta.pop("tensors", None)
-    damaged = [(members, meta | {key: value}) for key, value in {"dtype": "float16", "case": "other", "fields": None}.items()]
+    damaged = [
+        (members, meta | {key: value}) for key, value in {"dtype": "float16", "case": "other", "fields": None}.items()
+    ]
     for key, values in members.items():
         flipped = values.copy()
         flipped.reshape(-1).view(np.uint8)[0] ^= 1
@@ -402,7 +411,21 @@ def test_own_inputs_win_over_the_shelf_and_clash_with_a_named_golden(cli, result
     assert "holds its own x, which differs" in one_line(cli("check", "out.npz", "--case", CASE, status=2))
 
 
-@pytest.mark.parametrize("name", ["x", "wgate", "ape", "d_cmp_kv", "state_cache", "state_block_table", "cu_seqlens", "seqused", "start_pos", "cmp_ratio"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "x",
+        "wgate",
+        "ape",
+        "d_cmp_kv",
+        "state_cache",
+        "state_block_table",
+        "cu_seqlens",
+        "seqused",
+        "start_pos",
+        "cmp_ratio",
+    ],
+)
 def test_each_own_input_is_compared_with_a_named_goldens(cli, results, name):
     inputs = cr.generate(CASE).inputs
     np.savez("out.npz", **inputs | {name: inputs[name] + np.ones((), np.asarray(inputs[name]).dtype)}, **results)
@@ -588,7 +611,9 @@ def test_odd_paths_and_inputs_get_one_line(cli, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["gbk", "cp1252", "ascii"])
 def test_list_on_a_console_that_lacks_some_signs(encoding):
-    done = subprocess.run(command("list"), env=os.environ | {"PYTHONIOENCODING": encoding}, capture_output=True, check=True)
+    done = subprocess.run(
+        command("list"), env=os.environ | {"PYTHONIOENCODING": encoding}, capture_output=True, check=True
+    )
     assert b"ring_smallest" in done.stdout and not done.stderr
 
 

@@ -73,8 +73,11 @@ def test_bfloat16_passes_only_with_its_roundings_allowed(golden):
     results = call_backend(HuggingFace(torch.bfloat16), golden)
     report = cr.check(golden, results, only="cmp_kv")
     assert report.failures and not report.diagnosis.faults
-    allow = "projections,softmax,products" + ",rope" * (golden.case.exit == "rope")
+    allow = "projections,softmax,products"
     if report.failures[0].call == 0:  # later, the history in its own cache is not known
         assert f"use --allow {allow}" in str(report)
     report = cr.check(golden, results, only="cmp_kv", allow=allow)
-    assert report.passed and not report.unjudged, report
+    if golden.case.exit == "rope" and golden.case.cmp_ratio == 128:  # the norm spreads 3·128 roundings over the row
+        assert report.verdict == "INCONCLUSIVE" and "the roundings that --allow accepts add up" in str(report)
+    else:
+        assert report.passed and not report.unjudged, report

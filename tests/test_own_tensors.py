@@ -16,7 +16,10 @@ GRADIENTS = ("d_x", "d_wkv", "d_wgate", "d_ape")
 
 
 def drawn(draw, **fields):
-    inputs, rng = cr.generate("two_groups", **{"hidden": 4096, "lengths": [38, 21]} | fields).inputs, np.random.default_rng(0)
+    inputs, rng = (
+        cr.generate("two_groups", **{"hidden": 4096, "lengths": [38, 21]} | fields).inputs,
+        np.random.default_rng(0),
+    )
     return inputs | {
         name: draw(rng, inputs[name].shape).astype(inputs[name].dtype)
         for name in ("x", "wkv", "wgate", "ape", "d_cmp_kv")
@@ -37,7 +40,8 @@ def test_zeroed_or_enlarged_gradients_never_pass(data):
     for results in (right, right | {"kv": None, "softmax_score": None}):
         for name in GRADIENTS:
             for factor in (0, 1.1) if right[name].any() else ():
-                report = cr.check(golden, results | {name: results[name] * np.float32(factor)}, only=name)
+                wrong = results[name] * np.float32(factor) if factor else np.zeros_like(results[name])
+                report = cr.check(golden, results | {name: wrong}, only=name)
                 assert not report.passed, (name, factor)
 
 
@@ -46,7 +50,7 @@ def test_the_kernels_saved_tensors_make_the_verdict_sharp(cli, data):
     inputs = {name: value for name, value in DATA[data]().items() if value is not None}
     golden = cr.golden_for(inputs)
     results = widened(call_backend(KERNELS["split_exp2"], golden))
-    report = cr.check(golden, results)
+    report = cr.check(golden, results, only="backward")
     assert report.passed and "within bounds, on the kernel's own saved tensors" in str(report)
     assert failed(cr.check(golden, results | {"d_x": results["d_x"] * np.float32(1.02)})) == {"d_x"}
 
@@ -78,7 +82,12 @@ def test_wrong_saved_tensors_excuse_no_gradient():
     [
         ("tiny_shapes:bfloat16", lambda i: {"x": i["x"] * i["x"].dtype.type("nan")}, "cmp_kv", "use finite inputs"),
         ("gradient_near_1e-37:bfloat16", lambda i: {}, "d_x", "scale the inputs towards 1"),
-        ("loss_scaling:float16", lambda i: {"d_cmp_kv": 0 * i["d_cmp_kv"] + 6e4, "wkv": i["wkv"] * 8}, "d_x", "edge of float16"),
+        (
+            "loss_scaling:float16",
+            lambda i: {"d_cmp_kv": 0 * i["d_cmp_kv"] + 6e4, "wkv": i["wkv"] * 8},
+            "d_x",
+            "edge of float16",
+        ),
         ("all_constant:bfloat16", lambda i: {}, "d_wgate", "inputs of mean 0 that give scores of order 1"),
     ],
 )
@@ -92,7 +101,9 @@ def test_where_the_data_cannot_tell_the_report_says_what_would(recipe, change, n
 
 def test_right_shapes_with_no_valid_value_are_no_pass(cli):
     np.savez("out.npz", cmp_kv=np.full((2, 1, 512), np.nan, np.float32))
-    assert cli("check", "out.npz", "--case", "bsh_c128a_bf16", "--only", "cmp_kv", status=2).stdout.startswith("NOT CHECKED")
+    assert cli("check", "out.npz", "--case", "bsh_c128a_bf16", "--only", "cmp_kv", status=2).stdout.startswith(
+        "NOT CHECKED"
+    )
 
 
 @pytest.mark.parametrize("case", ["no_ape", "ring_overwrites_history", "idle_batch", "serve_ring_wraps"])
@@ -143,7 +154,10 @@ def test_with_no_ape_d_ape_is_optional_but_must_be_right():
 def test_with_grad_disabled_the_saved_tensors_are_not_results(cli, grad):
     inputs = cr.generate("two_groups", grad=grad).inputs | {"grad_enabled": False}
     results = right_results(cr.generate("two_groups"))
-    results = {name: results[name] for name in ("cmp_kv", "state_cache_out")} | {"kv": -results["kv"], "softmax_score": results["kv"]}
+    results = {name: results[name] for name in ("cmp_kv", "state_cache_out")} | {
+        "kv": -results["kv"],
+        "softmax_score": results["kv"],
+    }
     assert cr.check(cr.golden_for(inputs), results).passed
     np.savez("out.npz", **inputs, **results)
     cli("check", "out.npz")

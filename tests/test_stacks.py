@@ -115,7 +115,9 @@ def test_the_stand_in(torch, tensors, case):
 def stand_in_arguments(torch, tensors, case=CASE):
     inputs = tensors(cr.generate(case, hidden=8, head_dim=4).inputs)
     del inputs["d_cmp_kv"]
-    return inputs | {name: inputs[name].requires_grad_() for name in ("x", "wkv", "wgate", "ape") if inputs[name] is not None}
+    return inputs | {
+        name: inputs[name].requires_grad_() for name in ("x", "wkv", "wgate", "ape") if inputs[name] is not None
+    }
 
 
 @pytest.mark.parametrize("case", [CASE, "bsh_fp16_coff1_ring_grad", "no_ape"])
@@ -124,7 +126,12 @@ def test_the_stand_ins_operators_pass_opcheck(torch, tensors, case):
 
     i, operators = stand_in_arguments(torch, tensors, case), torch.ops.compressor_ref
     batch = (i["cu_seqlens"], i["seqused"], i["start_pos"], i["cmp_ratio"], i["coff"])
-    arguments = (*map(i.get, ("x", "wkv", "wgate", "state_cache", "ape", "state_block_table")), *batch, i["cache_mode"], "needed")
+    arguments = (
+        *map(i.get, ("x", "wkv", "wgate", "state_cache", "ape", "state_block_table")),
+        *batch,
+        i["cache_mode"],
+        "needed",
+    )
     torch.library.opcheck(operators.compressor_forward, arguments)
     cmp_kv, softmax_score, kv, rows, slots = (each.detach() for each in operators.compressor_forward(*arguments))
     torch.library.opcheck(operators.store_rows, (i["state_cache"], rows, slots))
@@ -144,7 +151,10 @@ def test_the_stand_in_compiles_whole_and_runs_on_meta_tensors(torch, tensors, dy
 
     compiled = torch.compile(compressor, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     torch.testing.assert_close(results(compiled), eager := results(compressor), rtol=0, atol=0)
-    inputs = {key: each.to("meta") if torch.is_tensor(each) else each for key, each in stand_in_arguments(torch, tensors).items()}
+    inputs = {
+        key: each.to("meta") if torch.is_tensor(each) else each
+        for key, each in stand_in_arguments(torch, tensors).items()
+    }
     assert compressor(**inputs).shape == eager[0].shape
 
 
@@ -155,7 +165,9 @@ def test_compressor_v2_and_cache_mode(torch, tensors):
     golden = cr.generate("v2_prefill", hidden=8)
     i = tensors(golden.inputs)
     indices = {name: i[name] for name in ("state_block_table", "cu_seqlens", "start_pos")}
-    cmp_kv = compressor_v2(i["x"], i["wkv"], i["wgate"], i["state_cache"], 2, **indices, cache_mode=CacheMode.RING_BUFFER)
+    cmp_kv = compressor_v2(
+        i["x"], i["wkv"], i["wgate"], i["state_cache"], 2, **indices, cache_mode=CacheMode.RING_BUFFER
+    )
     assert cr.check(golden, {"cmp_kv": cmp_kv, "state_cache_out": i["state_cache"]}).passed
 
 
@@ -177,7 +189,10 @@ def on_cpu(torch):
     return make
 
 
-@pytest.mark.parametrize("case", ["strided_cache", "page_past_2g_elements", "serve_resume", "fp8_584_calls", "bsh_empty_batch", "hifloat8_r128"])
+@pytest.mark.parametrize(
+    "case",
+    ["strided_cache", "page_past_2g_elements", "serve_resume", "fp8_584_calls", "bsh_empty_batch", "hifloat8_r128"],
+)
 def test_buffers_are_real(torch, on_cpu, case):
     def look(out, state_cache, state_cache_stride_dim0, dtype, **inputs):
         assert state_cache.stride(0) == state_cache_stride_dim0

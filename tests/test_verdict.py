@@ -117,7 +117,9 @@ def test_sets_of_results(golden, results):
 
 def test_results_that_the_case_lacks_are_named(results):
     report = cr.check(cr.generate(CASE, grad=False), results)
-    assert report.passed and "as the case does not have them: softmax_score, kv, d_x, d_wkv, d_wgate, d_ape" in str(report)
+    assert report.passed and "as the case does not have them: softmax_score, kv, d_x, d_wkv, d_wgate, d_ape" in str(
+        report
+    )
 
 
 @pytest.mark.parametrize(
@@ -203,5 +205,3 @@ def test_the_dtype_of_widened_inputs():
     inputs["x"] *= np.float32(1.1)
     single = cr.golden_for(inputs)
     assert single.dtype == "float32" and cr.check(single, right_results(single)).passed
-
-

@@ -14,8 +14,8 @@ from support.helpers import command, kernel_file, one_line
 
 from compressor_ref.testing import assert_conforms
 
-THREE = ("--case", "pad_token,spare_capacity,packed_aligned")  # in the order in which they run
-IN_SECOND = "if i['x'].shape[0] == 16:"
+THREE = ("--case", "idle_middle,far_and_near,two_groups")  # in the order in which they run
+IN_SECOND = "if len(i['x']) == 15:"
 
 
 def statuses(cli, *words, status=1):
@@ -43,20 +43,22 @@ def statuses(cli, *words, status=1):
     ],
 )
 def test_trouble_fails_that_case_with_its_cause_and_the_rest_go_on(cli, body, cause):
-    target = kernel_file(f"{IN_SECOND} {body}", head="import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))")
+    target = kernel_file(
+        f"{IN_SECOND} {body}", head="import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    )
     rows = statuses(cli, target, *THREE, *(["--timeout", 1.5] if "sleep" in body else []))
     assert [row["status"] for row in rows.values()] == ["pass", "fail", "pass"]
-    assert cause in rows["spare_capacity"]["note"]
+    assert cause in rows["far_and_near"]["note"]
 
 
 @pytest.mark.parametrize(
     "damage", ["raise RuntimeError('device-side assert')", "raise ValueError('bad state')", "out['cmp_kv'] += 1"]
 )
-@pytest.mark.parametrize("culprit", ["pad_token", "spare_capacity"])
+@pytest.mark.parametrize("culprit", ["idle_middle", "far_and_near"])
 def test_no_case_is_blamed_for_an_earlier_ones_damage(cli, damage, culprit):
-    rows = {"pad_token": 1, "spare_capacity": 16}[culprit]
+    rows = {"idle_middle": 12, "far_and_near": 15}[culprit]
     target = kernel_file(f"if len(i['x']) == {rows}: broken.append(1)\nif broken: {damage}", head="broken = []")
-    chosen = statuses(cli, target, "--case", "pad_token,spare_capacity,packed_*,r128_*")
+    chosen = statuses(cli, target, "--case", "idle_middle,far_and_near,packed_*,h*_short,two_groups")
     assert [name for name, row in chosen.items() if row["status"] != "pass"] == [culprit]
 
 
@@ -75,12 +77,14 @@ def test_a_stale_launch_plan_prints_a_reproducer_with_the_case_that_it_needs(cli
 def test_a_failure_that_does_not_repeat_stays_a_failure(cli):
     body = f"{IN_SECOND}\n    if not Path('once').exists(): out['cmp_kv'] += 1\n    Path('once').touch()"
     rows = statuses(cli, kernel_file(body, head="from pathlib import Path"), *THREE)
-    assert rows["spare_capacity"]["status"] == "fail" and "--repeat" in rows["spare_capacity"]["note"]
+    assert rows["far_and_near"]["status"] == "fail" and "--repeat" in rows["far_and_near"]["note"]
 
 
 def test_a_healthy_backend_is_imported_once_and_its_output_goes_to_stderr(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    target = kernel_file("print('python'); ctypes.CDLL(None).printf(b'native\\n')", head="import ctypes; print('imported')")
+    target = kernel_file(
+        "print('python'); ctypes.CDLL(None).printf(b'native\\n')", head="import ctypes; print('imported')"
+    )
     done = subprocess.run(command("run", target, *THREE, "--json"), capture_output=True, text=True, check=True)
     assert [json.loads(line)["status"] for line in done.stdout.splitlines()] == ["pass"] * 3
     assert [done.stderr.count(word) for word in ("imported", "python", "native")] == [1, 3, 3]
@@ -92,7 +96,9 @@ def test_in_process_there_is_no_worker(cli):
     cli("run", target, *THREE, status=1)
 
 
-@pytest.mark.parametrize(("head", "cause"), [("import os; os._exit(3)", "exit status 3"), ("import time; time.sleep(60)", "1.5 s")])
+@pytest.mark.parametrize(
+    ("head", "cause"), [("import os; os._exit(3)", "exit status 3"), ("import time; time.sleep(60)", "1.5 s")]
+)
 def test_a_backend_that_dies_or_hangs_on_import(cli, head, cause):
     assert cause in one_line(cli("run", kernel_file("", head=head), *THREE, "--timeout", 1.5, status=2))
 
@@ -114,7 +120,9 @@ def test_ending_the_run_leaves_no_process_behind(tmp_path, monkeypatch, number):
     monkeypatch.chdir(tmp_path)
     body = "child = subprocess.Popen(['sleep', '60']); Path('pids').write_text(f'{os.getpid()} {child.pid} '); time.sleep(60)"
     target = kernel_file(body, head="import os, subprocess, time; from pathlib import Path")
-    run = subprocess.Popen(command("run", target, *THREE), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    run = subprocess.Popen(
+        command("run", target, *THREE), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     wait_until(lambda: Path("pids").exists() and Path("pids").read_text().endswith(" "))
     run.send_signal(number)
     assert run.wait(30) == (-number if number == signal.SIGKILL else 128 + number)
@@ -123,20 +131,26 @@ def test_ending_the_run_leaves_no_process_behind(tmp_path, monkeypatch, number):
 
 def test_a_run_shows_progress_on_a_terminal(tmp_path):
     reader, terminal = pty.openpty()
-    subprocess.run(command("run", "support.kernels:backend", *THREE), stdout=subprocess.DEVNULL, stderr=terminal, check=True)
-    assert b"[3/3] packed_aligned" in os.read(reader, 4096)
+    subprocess.run(
+        command("run", "support.kernels:backend", *THREE), stdout=subprocess.DEVNULL, stderr=terminal, check=True
+    )
+    assert b"[3/3] two_groups" in os.read(reader, 4096)
 
 
 def test_pytest_users_get_the_same_worker(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     target = str(tmp_path / kernel_file(f"{IN_SECOND} import os; os._exit(0)"))
-    with pytest.raises(AssertionError, match=r"(?s)FAIL  spare_capacity.*exit status 0"):
-        assert_conforms(target, "spare_capacity")
-    assert_conforms(target, "packed_aligned")
+    with pytest.raises(AssertionError, match=r"(?s)FAIL  far_and_near.*exit status 0"):
+        assert_conforms(target, "far_and_near")
+    assert_conforms(target, "two_groups")
 
 
 def test_fuzz_survives_a_crash_and_shrinks_it(cli):
     target = kernel_file("if i['cache_mode'] == 2: import os; os._exit(0)")
-    fixed = [word for each in ("lengths=4", "hidden=1024", "head_dim=128", "data=exact", "dtype=fp16") for word in ("--set", each)]
+    fixed = [
+        word
+        for each in ("lengths=4", "hidden=1024", "head_dim=128", "data=exact", "dtype=fp16")
+        for word in ("--set", each)
+    ]
     text = cli("fuzz", target, "--seed", 0, *fixed, status=1).stdout
     assert "exit status 0" in text and "--set cache_mode=2" in text

@@ -53,6 +53,8 @@ def wrong_bytes(quantizer: Quantizer, kv_rows: Array, interval: Interval) -> Wro
         # A floor is a constant that kernels fold in different ways, so it gets the same slack.
         low, high = (Floor(*(each * (1 + sign * SCALE_SLACK) for each in floor)) for sign in (-1, 1))
         fits = (scales >= quantizer.scales(least, low)) & (scales <= quantizer.scales(most, high))
+        if quantizer.format.rule.startswith("pow2"):
+            fits &= np.frexp(scales)[0] == 0.5
         by_floor[floor] = ~fits & ~np.isnan(most)
     return WrongBytes(wrong, by_floor)
 

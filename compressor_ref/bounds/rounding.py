@@ -40,6 +40,7 @@ def half_ulp(values: Array, dtype: DType) -> Array:
     return np.maximum(half, np.float32(2.0**-25), out=half) if dtype == FLOAT16 else half
 
 
+@np.errstate(invalid="ignore")
 def after_rounding(values: Array, error: Array | float, dtype: DType) -> Array:
     """The error of `values` once a kernel, whose own are within `error` of them, may have rounded to `dtype`.
 

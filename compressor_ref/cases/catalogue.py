@@ -9,7 +9,7 @@ from .fields import Case
 from .models import MODELS, SHAPES
 
 # Outside the default set: the big cases, and those that need a kernel with other boundaries or another ring.
-OPT_IN_TAGS = frozenset({"large", "projected", "hifloat8", "rope", "quantized", "ring_last"})
+OPT_IN_TAGS = frozenset({"large", "projected", "hifloat8", "rope", "quantized", "ring_last", "v2"})
 SHAPE_TAGS = frozenset({"model", "large", "ratio", "v2"})  # cases that are about their shape, so --model leaves it
 
 
@@ -109,6 +109,15 @@ def _models() -> Iterator[Entry]:
     )
 
 
+def _past_16_bit_counts() -> Iterator[Entry]:
+    def named(name: str, what: str, **fields: Any) -> Entry:
+        return _entry(name, "large", f"More {what} than int16 can count.", cmp_ratio=2, coff=1, **fields)
+
+    yield named("rows_past_15_bits", "output rows", lengths=[2**16 + 6, 5], block_size=1024, grad=True)
+    yield named("bsh_past_15_bits", "tokens and rows in BSH", **BSH, lengths=[2**15 + 2] * 3, block_size=1024)
+    yield named("batch_past_15_bits", "sequences", **RING, lengths=[0] * 2**15 + [3, 2], block_size=1)
+
+
 def _in_turn(*calls: tuple[int, int]) -> str:
     """Calls of one sequence, as (start, count)."""
     return "/".join(f"0:{start}+{count}" for start, count in calls)
@@ -194,6 +203,8 @@ _EDGES = [
            lengths=[300, 290], seqused=[299, 270], start_pos=[0, 402], block_size=512, grad=True),
     _entry("ring_rows_past_256", "addressing", "The same in BSH, with a ring.", "seqused_in_8_bits",
            **BSH, **RING, lengths=[300, 300], seqused=[299, 270], start_pos=[0, 402], block_size=384),
+    _entry("bsh_rows_past_256", "addressing", "In BSH with no seqused, the length and the output rows pass 256.",
+           **BSH, lengths=[520] * 3, block_size=128),
     _entry("tokens_past_15_bits", "addressing ratio", "More tokens in one sequence than int16 can count.",
            **R128, lengths=[2**15 + 130, 131], start_pos=[0, 5], block_size=1024, grad=True),
     _entry("h4096_short", "tiling", "A hidden size that is not a whole number of 3584-wide tiles.",
@@ -241,6 +252,8 @@ _EDGES = [
            "inputs_through_float16"),
           ("kv", "kv_exp", "kv, its history, the pooled row and d_ape are", "", "history_through_float16"),
           ("grad", "grad_exp", "d_cmp_kv and every gradient are", "", "gradients_through_float16"))),
+    _entry("weights_tiny", "range", "Scores lie tens apart, so that softmax weights fall far below float16's range.",
+           **_RESUMED, score_exp=4, grad=True),
     _entry("scores_huge", "range", "The scores and ape are far above float16's range.", **_RESUMED, score_exp=20),
     _entry("scores_tiny", "range", "The scores and ape are far below float16's range.", **_RESUMED, score_exp=-30),
     _entry("verify_step", "launch", "A ragged verify step: few tokens finish more than T/r groups.", "rows_for_t_over_r",
@@ -380,14 +393,22 @@ def _quantized() -> Iterator[Entry]:
         "mxfp8_528": MODELS["v41"],
         "bf16": SHAPES["c4a"],
     }
+    alone = {"entry": "projected", "cmp_ratio": 1, "coff": 1, "ape": False, "norm": False, "rope_head_dim": 0}
     # fmt: off
     scenarios: dict[str, tuple[str, dict[str, Any]]] = {
         "prefill": ("a prefill over several pages", {"lengths": [45, 22], "start_pos": [0, 902]}),
         "decode": ("a decode step, with some slots of −1", _DECODE | {"kv_skips": True}),
         "calls": ("several calls, which carry the byte cache", {"calls": _PREFILL_DECODE}),
         "edges": ("rows that are zero, under the floor, saturating or with one outlier, only quantised and stored",
-                  _EDGE_ROWS | {"entry": "projected", "cmp_ratio": 1, "coff": 1, "ape": False, "norm": False,
-                                "rope_head_dim": 0, "hadamard": False, "lengths": [24]}),
+                  _EDGE_ROWS | alone | {"hadamard": False, "lengths": [24]}),
+    }
+    ranges: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {
+        ("fp8_584", "huge"): ("RoPE on values far above float16's range", alone | {"rope_head_dim": 64, "kv_exp": 30}),
+        ("fp8_132_linear", "huge"): ("values and scales far above float16's range", alone | {"kv_exp": 30}),
+        ("mxfp4_68_floor", "tiny"): ("values far below float16's range", alone | {"hadamard": True, "kv_exp": -30}),
+        ("fp8_584", "slot_0"): ("a sequence on page 0, so that slot 0 is used", {"lengths": [21], "pages": "page0"}),
+        ("fp8_132", "far_slots"): ("slots past 2^16, and rows in a page past 256",
+                                   {"lengths": [1100], "kv_page_rows": 512, "first_page": 128}),
     }
     catches = {
         "fp8_584_prefill": "scale_floored scale_doubled scale_bias_126 codes_truncated page_stride_unpadded "
@@ -402,8 +423,9 @@ def _quantized() -> Iterator[Entry]:
         tags = "quantized serving" if "calls" in fields else "quantized"
         return _entry(name, tags, purpose, catches.get(name, ""), exit="quantized", **fields)
 
-    for (name, shape), (scenario, (what, fields)) in product(formats.items(), scenarios.items()):
-        yield quantized(f"{name}_{scenario}", f"{name}: {what}.", **shape | fields | {"kv_format": name})
+    in_every_format = {(name, scenario): each for name in formats for scenario, each in scenarios.items()}
+    for (name, scenario), (what, fields) in (in_every_format | ranges).items():
+        yield quantized(f"{name}_{scenario}", f"{name}: {what}.", **formats[name] | fields | {"kv_format": name})
     for name in ("nvfp4_288", "mxfp8_528"):
         fields = formats[name] | _RESUMED | {"kv_format": name, "kv_layout": "interleaved", "kv_page_align": 512}
         yield quantized(f"{name}_interleaved", f"{name}: each row's scales follow its data.", **fields)
@@ -416,30 +438,19 @@ def _quantized() -> Iterator[Entry]:
 
 
 # Chosen to catch the most mutants of benchmarks/mutants.py, and the most known faults.
-SMOKE = frozenset(
-    [
-        "bsh_bf16_coff2_linear_grad",
-        "th_fp16_coff2_ring_grad",
-        "c128a_decode_h4096",
-        "idle_many",
-        "idle_batch",
-        "ring_smallest",
-        "unallocated_pages",
-        "far_positions",
-        "page_past_4gib",
-        "ratio_3",
-        "spread_scores",
-        "normal_fp16",
-        "kv_huge",
-        "kv_tiny",
-        "rows_past_256",
-        "batch_300",
-    ]
-)
+# fmt: off
+SMOKE = {
+    "bsh_bf16_coff2_linear_grad", "th_fp16_coff2_ring_grad", "c128a_decode_h4096", "idle_many", "ring_smallest",
+    "unallocated_pages", "far_positions", "page_past_4gib", "rows_past_256", "bsh_rows_past_256", "batch_300", "ratio_3",
+    "normal_fp16", "weights_tiny", "scores_huge", "scores_tiny", "x_huge", "x_tiny", "kv_huge", "kv_tiny", "grad_huge",
+    "grad_tiny", "rope_half_split", "rope_other_eps",
+}
+# fmt: on
 _FAMILIES = (
     _cann(),
     _combinations(),
     _models(),
+    _past_16_bit_counts(),
     _EDGES,
     _SERVING,
     _RING_LAST,

@@ -125,8 +125,10 @@ def kv_pages(case: Case, layouts: list[BatchLayout]) -> KvPages:
         sequences, groups = (each[layout.rows].tolist() for each in layout.row_groups)
         keys = ((step.sequence_ids[b], g // case.kv_page_rows) for b, g in zip(sequences, groups, strict=True))
         used.append([places.setdefault(key, len(places)) for key in keys])
-    # The first and the last page stay unused: that is where a slot of −1 lands by mistake.
-    page_of_place = 1 + _shuffled(len(places), case.seed + 1)
+    # As a rule, the first and the last page stay unused: that is where a slot of −1 lands by mistake.
+    page_of_place = case.first_page + _shuffled(len(places), case.seed + 1)
+    if case.pages == "page0":
+        page_of_place[:1] = 0
     slots = []
     for layout, each in zip(layouts, used, strict=True):
         slots.append(np.full(layout.row_count, -1))
@@ -134,4 +136,4 @@ def kv_pages(case: Case, layouts: list[BatchLayout]) -> KvPages:
         slots[-1][layout.rows] = page_of_place[np.array(each, int)] * case.kv_page_rows + row_in_page
         if case.kv_skips:
             slots[-1][layout.rows[1::3]] = -1
-    return KvPages((len(places) + 2, kv_stride(case)), slots)
+    return KvPages((case.first_page + len(places) + 1, kv_stride(case)), slots)

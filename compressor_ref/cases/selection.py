@@ -13,7 +13,7 @@ from zlib import crc32
 from ..base.errors import InputError, unknown
 from ..base.typed import choose, words
 from .catalogue import CATALOGUE, OPT_IN_TAGS, SHAPE_TAGS, TAGS, Entry
-from .fields import Case, typed_value
+from .fields import Case, parse_fields, typed_value
 from .models import MODELS, has_shape, recast
 from .targets import TARGETS, adapt
 
@@ -35,7 +35,9 @@ class Selection:
         """The cases that match any pattern and any tag. With neither, the default set."""
         wanted, unwanted = ({choose("tag", tag, TAGS) for tag in words(typed)} for typed in (self.tags, self.exclude))
         if not self.patterns and wanted.isdisjoint(skipped_by_default):
-            unwanted |= set(skipped_by_default)  # so that a plain kernel passes --tag serving too
+            # So that a plain kernel passes --tag serving too. One that ends after RoPE takes the cases made for that.
+            after_rope = parse_fields(self.changes).get("exit") == "rope"
+            unwanted |= set(skipped_by_default) - ({"rope"} if after_rope else set())
         chosen = [
             entry
             for entry in _matching(self.patterns, source)

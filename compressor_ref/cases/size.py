@@ -34,5 +34,7 @@ def case_elements(case: Case) -> int:
         elements += layout.token_count * (hidden or 2 * spec.C) + len(step.lengths) * table_width(case, step)
         elements += result_elements(layout, hidden, saved=case.grad, grad=case.grad)
         if case.exit == "quantized":
-            elements += (layout.row_count // case.kv_page_rows + 2 * len(step.lengths) + 2) * kv_stride(case) // 2
+            elements += (layout.row_count // case.kv_page_rows + 2 * len(step.lengths) + 1) * kv_stride(case) // 2
+    if case.exit == "quantized":
+        elements += case.first_page * kv_stride(case) // 2
     return elements

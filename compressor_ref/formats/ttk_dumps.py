@@ -22,7 +22,7 @@ _FILE = re.compile(
     r"(?:(?P<case>.+)_)?(?P<role>input|output)(?:_tensor)?(?:_(?P<mode>eager|graph_[a-z]+))?_(?P<slot>\d{1,2})"
     r"(?:_(?P<dtype>[a-z]+\d*))?(?:_+shape_\w+)?\.(?:bin|npy|pt)"
 )
-Files = dict[tuple[str, str, int], Path]  # by role, mode and slot
+Slot = tuple[str, str, int]  # a role, a mode and an index
 
 
 class Dump(NamedTuple):
@@ -76,11 +76,11 @@ def find_dumps(folder: Path, table: Path) -> list[Dump]:
         raise InputError(f"{table} is a pytest table, but dumps need the TTK table that they were run from")
     with naming_damage(folder):
         by_case = _files_by_case(folder)
-    by_ending = {case[-12:]: files for case, files in by_case.items()}
+    by_ending = {case[-12:]: found for case, found in by_case.items()}
     dumps = []
     for name, row in rows.items():
         prefix = row.text("dump_file_prefix", required=False) if row.has("dump_file_prefix") else ""
-        files = by_case.get(prefix or name) or by_ending.get(_hash_of(prefix or name), {})
+        files = _one_for_each_slot(by_case.get(prefix or name) or by_ending.get(_hash_of(prefix or name), []))
         inputs = {slot: path for (role, _, slot), path in sorted(files.items(), reverse=True) if role == "input"}
         for mode in dict.fromkeys(mode for role, mode, _ in sorted(files) if role == "output"):
             outputs = {slot: path for (role, own, slot), path in files.items() if (role, own) == ("output", mode)}
@@ -95,16 +95,23 @@ def _hash_of(name: str) -> str:
     return sha256(name.encode()).hexdigest()[:12]
 
 
-def _files_by_case(folder: Path) -> dict[str, Files]:
-    by_case: dict[str, Files] = {}
-    for path in sorted(_files(folder, depth=2), key=lambda path: path.suffix):  # as in TTK: bin, else npy, else pt
+def _files_by_case(folder: Path) -> dict[str, list[tuple[Slot, Path]]]:
+    by_case: dict[str, list[tuple[Slot, Path]]] = {}
+    for path in _files(folder, depth=2):
         match = _FILE.fullmatch(path.name)
         if match and match["dtype"] != "none":
-            files = by_case.setdefault(match["case"] or path.absolute().parent.name, {})
-            first = files.setdefault((match["role"], match["mode"] or "", int(match["slot"])), path)
-            if first != path and first.suffix == path.suffix and match["role"] == "output":
-                raise InputError(f"{first} and {path} are dumps of the same output; check one run at a time")
+            slot = match["role"], match["mode"] or "", int(match["slot"])
+            by_case.setdefault(match["case"] or path.absolute().parent.name, []).append((slot, path))
     return by_case
+
+
+def _one_for_each_slot(found: list[tuple[Slot, Path]]) -> dict[Slot, Path]:
+    files: dict[Slot, Path] = {}
+    for slot, path in sorted(found, key=lambda each: each[1].suffix):  # as in TTK: bin, else npy, else pt
+        first = files.setdefault(slot, path)
+        if first != path and first.suffix == path.suffix and slot[0] == "output":
+            raise InputError(f"{first} and {path} are dumps of the same output; check one run at a time")
+    return files
 
 
 def _files(folder: Path, depth: int) -> Iterator[Path]:

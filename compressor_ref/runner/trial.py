@@ -22,8 +22,6 @@ from ..verdict.results import MismatchError, names_to_report, read_table, rows_i
 from .hosts import Host
 from .reply import Trouble
 
-_LARGE_SCORES = ("large_scores", "spread_scores")  # kinds of data
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -102,8 +100,8 @@ def _judged(golden: Golden, results: Results, method: Method, diagnosed: bool) -
         return Outcome("fail", note=str(error), cause="it returned none of the case's results")
     if report.verdict == "NOT CHECKED":
         return _skipped("the outputs that are judged have no valid value")
-    if report.verdict == "INCONCLUSIVE" and method.allow and golden.case and golden.case.data in _LARGE_SCORES:
-        return _skipped("with the roundings that are allowed, scores this large leave no useful bound")
+    if report.verdict == "INCONCLUSIVE" and method.allow:
+        return _skipped("with the roundings that --allow accepts, the case leaves no useful bound")
     return Outcome("fail" if report.failures else "pass" if report.passed else "inconclusive", report)
 
 

@@ -55,6 +55,12 @@ class Benchmark(Compressor):
     def project(self, x: Array, parameters: Parameters) -> Array:
         return rounded(super().project(x, parameters), self.io)
 
+    def pool_grad(self, d_cmp_kv: Array, softmax_score: Array, kv: Array) -> tuple[Array, Array]:
+        """In CANN's order of operations, since d_ape's ratios compare nothing but float32 roundings."""
+        incoming = widen(d_cmp_kv)[:, None]
+        d_softmax = incoming * kv
+        return incoming * softmax_score, softmax_score * (d_softmax - (softmax_score * d_softmax).sum(1, keepdims=True))
+
     def project_grad(self, d_rows: Array, x: Array, w: Array, pooled: Array) -> tuple[Array, Array]:
         halves = zip(np.split(rounded(d_rows, self.io), 2, axis=1), np.split(w, 2), strict=True)
         kv_part, score_part = (rounded(gradient @ weights, self.io) for gradient, weights in halves)

@@ -318,7 +318,7 @@ class CallJudge:
         unjudged, why_not = sharpness(comparison.expected, comparison.rows, comparison.limit, comparison.precision)
         if why_not:
             could_be_sharper = RESULTS[finding.name].part == "backward" and not (on_saved or self.call.backward_alone)
-            advice = what_would_do(comparison.expected, comparison.precision, could_be_sharper)
+            advice = what_would_do(comparison.expected, comparison.precision, could_be_sharper, bool(self.method.allow))
             return replace(
                 finding, status="inconclusive", unjudged=unjudged, lines=(f"within bounds, but {why_not}", advice)
             )

@@ -55,7 +55,7 @@ def _usual_size(values: Array) -> float:
     return float(np.sqrt(telling @ telling / len(telling))) if len(telling) else 0.0
 
 
-def what_would_do(expected: Array, precision: DType, saved_would_help: bool) -> str:
+def what_would_do(expected: Array, precision: DType, saved_would_help: bool, allow: bool) -> str:
     """The likeliest reason for wide bounds, and the data that would give narrow ones."""
     if not np.isfinite(expected).all():
         return "the expected values hold NaN or infinity; use finite inputs"
@@ -67,5 +67,7 @@ def what_would_do(expected: Array, precision: DType, saved_would_help: bool) -> 
         return f"values near {usual:.0e} are at the edge of {precision}'s range; scale the inputs towards 1"
     if saved_would_help:
         return "add the kernel's softmax_score and kv to the results, so that its backward is judged on them"
+    if allow:
+        return "the roundings that --allow accepts add up; use smaller scores or shorter windows, and no norm"
     advice = "use inputs of mean 0 that give scores of order 1, as `gen --case` does"
     return f"rounding errors grow with the scores, and with sums that are long or cancel; {advice}"

@@ -7,7 +7,9 @@ import numpy as np
 
 from .kernels import F32, Kernel, blocks_of, split_in, truncating
 
-E4M3 = np.array([(code & 7) * 2.0**-9 if code < 8 else (8 + (code & 7)) * 2.0 ** ((code >> 3) - 10) for code in range(127)])
+E4M3 = np.array(
+    [(code & 7) * 2.0**-9 if code < 8 else (8 + (code & 7)) * 2.0 ** ((code >> 3) - 10) for code in range(127)]
+)
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # The block, the magnitudes of the codes, the scale rule, and the floors that kernels use: of amax, and of the scale.
 FORMATS = {
