@@ -9,34 +9,34 @@ import time
 TOY = bool(os.environ.get("BENCHMARK_TOY_SIZES"))
 
 
-def best(*works, runs=5):
-    """The shortest time of each piece of work. They take turns, so that a slow moment hits them alike."""
-    times = [[] for _ in works]
+def ratio(work, other, runs=5):
+    """Of their shortest times. They take turns, so that a slow moment hits them alike."""
+    times = [], []
     for _ in range(1 if TOY else runs):
-        for work, taken in zip(works, times, strict=True):
+        for each, taken in zip((work, other), times, strict=True):
             began = time.perf_counter()
-            work()
+            each()
             taken.append(time.perf_counter() - began)
-    return [min(taken) for taken in times]
+    return f"{min(times[0]) / min(times[1]):.2f} ({1000 * min(times[0]):.0f} ms)"
 
 
-def tokens(count):
-    return max(1, count // 64) if TOY else count
+def scaled(count):
+    return max(4, count // 128) if TOY else count
 
 
-def python(*words, cwd=None):
+def python(*words, cwd=None, status=0):
     """Runs a Python process, and returns its peak memory in bytes."""
     process = subprocess.Popen([sys.executable, *map(str, words)], cwd=cwd, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    _, ending, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(ending)
+    if process.returncode != status:
         raise SystemExit(f"{words} ended with status {process.returncode}")
     return usage.ru_maxrss * 1024
 
 
-def command(*words, cwd=None):
-    return python("-m", "compressor_ref", *words, cwd=cwd)
+def command(*words, **options):
+    return python("-m", "compressor_ref", *words, **options)
 
 
-def show(what, figure, target=""):
-    print(f"{what:58} {figure:>22}  {target}", flush=True)
+def show(what, *figures):
+    print(f"{what:80}", *(f"{figure:>26}" for figure in figures), flush=True)

@@ -1,178 +1,182 @@
-"""The figures of docs/performance.md.
+"""The figures of docs/performance.md. Name sections to run fewer:
 
-env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/run.py [operator verdict commands scaling memory]
+python benchmarks/run.py [operator job failing running commands scaling memory]
 """
 
 import sys
-import time
-import tracemalloc
 from compileall import compile_dir
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from measure import best, command, python, show, tokens
+import workloads
+from measure import TOY, command, python, ratio, scaled, show
+from workloads import BASE, DECODE, PREFILL, backward, forward, serving
 
 import compressor_ref as cr
-from compressor_ref.backend import try_backend
-from compressor_ref.testing import cases
+from compressor_ref.backend import call_backend
+from compressor_ref.faults import FAULTS
+from compressor_ref.faults.fault import NO_FAULT
+from compressor_ref.faults.plant import Planter
 
-BASE = "th_c4a_bf16"
-PREFILL = {
-    "c4a 4096": {"lengths": [tokens(4096)]},
-    "c4li 8192": {"lengths": [tokens(8192)], "head_dim": 128},
-    "c128a 8192": {"lengths": [tokens(8192)], "cmp_ratio": 128, "coff": 1},
-    "c4a, H=7168, 22 ragged": {
-        "lengths": [tokens(2048)] + [tokens(131)] * 21,
-        "start_pos": [0] + [77] * 21,
-        "hidden": 7168,
-    },
-}
-DECODE = {"lengths": [1] * 256, "start_pos": list(range(100, 356)), "block_size": 8}
-BATCH = ("x", "wkv", "wgate", "cu_seqlens", "seqused", "start_pos", "cmp_ratio", "coff")
+WRONG_KERNELS = ("known_fault", "unknown_fault", "fault_in_the_backward")
 
 
-def forward(inputs):
-    cache = {name: inputs[name] for name in ("state_cache", "ape", "state_block_table", "cache_mode")}
-    return cr.compressor(**{name: inputs[name] for name in BATCH}, **cache, grad_enabled=True, inplace=True)
+def operands(inputs):
+    """In float32: x, the two weights as one, and their product."""
+    x, w = inputs["x"].astype(np.float32), np.concatenate([inputs["wkv"], inputs["wgate"]]).astype(np.float32)
+    return x, w, x @ w.T
 
 
-def backward(inputs, out):
-    saved = {"d_cmp_kv": inputs["d_cmp_kv"], "softmax_score": out.softmax_score, "kv": out.kv}
-    return cr.compressor_grad(**{name: inputs[name] for name in BATCH}, **saved)
-
-
-def library_results(inputs):
-    out = forward(inputs)
-    return vars(out) | (vars(backward(inputs, out)) if inputs["d_cmp_kv"] is not None else {})
-
-
-def against_products(label, fields, with_backward=True):
+def against_products(label, fields):
     inputs = cr.generate(BASE, **fields).inputs
-    io, narrow = inputs["x"].dtype, [inputs["x"], np.concatenate([inputs["wkv"], inputs["wgate"]])]
-    x, w = (each.astype(np.float32) for each in narrow)
-    y, out = x @ w.T, forward(inputs)
+    (x, w, y), out, io = operands(inputs), forward(inputs), inputs["x"].dtype
 
-    def casts(*results):
+    def with_casts(*results):
         """NumPy's own float16 casts are slow, and count as part of the floor."""
         if io == np.float16:
-            return [each.astype(np.float32) for each in narrow] + [each.astype(io) for each in results]
-        return None
+            _ = [inputs[name].astype(np.float32) for name in ("x", "wkv", "wgate")], [r.astype(io) for r in results]
 
-    ours, floor = best(lambda: forward(inputs), lambda: (x @ w.T, casts()))
-    show(f"forward, {label}", f"{ours / floor:.2f} × product")
-    if with_backward:
-        ours, floor = best(lambda: backward(inputs, out), lambda: casts(y @ w, y.T @ x, y))
-        show(f"backward, {label}", f"{ours / floor:.2f} × products")
+    show(f"forward over its product, {label}", ratio(lambda: forward(inputs), lambda: (x @ w.T, with_casts())))
+    if inputs["d_cmp_kv"] is not None:
+        figure = ratio(lambda: backward(inputs, out), lambda: with_casts(y @ w, y.T @ x, y))
+        show(f"backward over its products, {label}", figure)
 
 
-def operator():
+def operator(_):
     for label, fields in PREFILL.items():
         against_products(label, fields)
     for label in ("c4a 4096", "c4li 8192"):
         against_products(f"{label}, float16", PREFILL[label] | {"dtype": "float16"})
-    against_products("decode of 256, 24 MiB cache", DECODE | {"grad": False}, with_backward=False)
-    against_products(
-        "decode of 256, 1.0 GiB cache", DECODE | {"grad": False, "block_size": tokens(512)}, with_backward=False
-    )
+    against_products("decode of 256, 24 MiB cache", DECODE)
+    against_products("decode of 256, 1 GiB cache", DECODE | {"block_size": scaled(512)})
 
 
-def verdict():
-    for label in ("c4a 4096", "c128a 8192"):
-        golden = cr.generate(BASE, **PREFILL[label])
-        results = library_results(golden.inputs)
-        del results["valid_rows"]
-        wide = {name: values.astype(np.float32) for name, values in results.items()}
-        elements = sum(values.size for values in results.values())
-        for kind, outputs in (("io", results), ("float32", wide)):
-            (taken,) = best(lambda golden=golden, outputs=outputs: cr.check(golden, outputs))
-            show(f"comparing, {label}, results in {kind}", f"{taken / elements * 1e9:.2f} ns an element")
-        wrong = library_results(golden.inputs | {"ape": None})
-        nearly = wide | {"cmp_kv": wide["cmp_kv"] * 1.003}
-        for kind, outputs in (("a known fault", wrong), ("an unknown fault", nearly)):
-            report, began = cr.check(golden, outputs), time.perf_counter()
-            named = [fault.name for fault in report.diagnosis.faults]
-            show(f"diagnosis, {label}, {kind}", f"{time.perf_counter() - began:.1f} s", named)
+def whole_job(base, fields):
+    """Making the data, the forward, the backward, the bounds and comparing."""
+    results = call_backend(workloads.right, cr.generate(base, **fields))
+
+    def work():
+        assert cr.check(cr.generate(base, **fields), results).passed
+
+    return work
 
 
-def commands():
-    compile_dir(Path(cr.__file__).parent, quiet=1)  # as pip does when it installs
-    with TemporaryDirectory() as folder:
-        np.savez(Path(folder, "out.npz"), **library_results(cr.generate(BASE).inputs))
-        for words in (["--help"], ["list"], ["gen", "--case", BASE], ["check", "out.npz"]):
-            ours, floor = best(lambda w=words: command(*w, cwd=folder), lambda: python("-c", "import numpy"), runs=9)
-            show(" ".join(words), f"{ours / floor:.2f} × import numpy")
-    in_backend = []
-
-    def backend(d_cmp_kv, dtype, sequence_ids, state_cache_stride_dim0, grad_enabled, **inputs):
-        began = time.perf_counter()
-        results = library_results(inputs | {"d_cmp_kv": d_cmp_kv})
-        in_backend.append(time.perf_counter() - began)
-        return results
-
-    began = time.perf_counter()
-    assert all(try_backend(backend, cr.generate(name)).status == "pass" for name in cases())
-    show(
-        f"run on the {len(cases())} default cases, without the backend",
-        f"{time.perf_counter() - began - sum(in_backend):.1f} s",
-    )
+def job(_):
+    for label, fields in PREFILL.items():
+        x, w, y = operands(cr.generate(BASE, **fields).inputs)
+        figure = ratio(whole_job(BASE, fields), lambda x=x, w=w, y=y: (x @ w.T, y @ w, y.T @ x))
+        show(f"the whole job over its three products, {label}", figure)
 
 
-def scaling():
-    def job(fields):
-        golden = cr.generate("two_groups", **fields)
-        results = {
-            f"call{index}." * (len(golden.expected) > 1) + name: values
-            for index, expected in enumerate(golden.expected)
-            for name, values in expected.values.items()
-        }
-        assert cr.check(golden, results).passed
+def checks(folder, name, golden, results):
+    """The same check through the library, and through the command."""
+    golden.save(folder / f"{name}_golden.npz")
+    np.savez(folder / f"{name}.npz", **results)
+    status = int(not cr.check(golden, results).passed)
+    words = ("check", f"{name}.npz", "--golden", f"{name}_golden.npz")
+    return lambda: str(cr.check(golden, results)), partial(command, *words, cwd=folder, status=status)
 
-    def peak(fields):
-        tracemalloc.start()
-        job(fields)
-        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
 
+def compare_checks(label, these, those):
+    show(label, *(f"{ratio(*pair)} {how}" for *pair, how in zip(these, those, ("library", "command"), strict=True)))
+
+
+def failing(folder):
     sizes = {
-        "tokens (8192, H=1024)": lambda n: {"lengths": [tokens(8192) * n]},
-        "tokens (2048, c4a)": lambda n: {"lengths": [tokens(2048) * n], "hidden": 4096, "head_dim": 512},
-        "sequences (512)": lambda n: {"lengths": [3] * tokens(512) * n, "start_pos": [6] * tokens(512) * n},
-        "calls (100)": lambda n: {
-            "calls": "/".join(f"0:{at}+1,1:{at}+1" for at in range(tokens(100) * n)),
-            "grad": False,
-        },
+        "16 tokens": {"lengths": [10, 6]},
+        "16,000 tokens": {"lengths": [scaled(16000)]},
+        "16,000 tokens, forward only": {"lengths": [scaled(16000)], "grad": False},
+        "500 calls": serving(scaled(500)) | {"hidden": 1024, "head_dim": 128},
     }
     for label, fields in sizes.items():
-        small, large = best(lambda f=fields: job(f(1)), lambda f=fields: job(f(10)), runs=3)
-        show(
-            f"ten times the {label}",
-            f"{large / small:.1f} × time",
-            f"{peak(fields(10)) / peak(fields(1)):.1f} × memory",
+        golden = cr.generate(BASE, **fields)
+        passing = checks(folder, "right", golden, call_backend(workloads.right, golden))
+        for name in WRONG_KERNELS[: 3 if golden.case.grad else 2]:
+            wrong = checks(folder, "wrong", golden, call_backend(getattr(workloads, name), golden))
+            compare_checks(f"failing over passing check, {label}, {name}", wrong, passing)
+
+    pooled, quantized = (
+        cr.generate(BASE, **sizes["16,000 tokens, forward only"], exit=each) for each in ("pooled", "quantized")
+    )
+    passing = checks(folder, "right", quantized, Planter(quantized).results(NO_FAULT))
+    wrong = checks(folder, "wrong", quantized, Planter(quantized).results(FAULTS["scale_floored"]))
+    compare_checks("failing over passing check, 16,000 tokens, quantised", wrong, passing)
+    plain = checks(folder, "pooled", pooled, call_backend(workloads.right, pooled))
+    compare_checks("quantised over pooled check, 16,000 tokens", passing, plain)
+
+
+def running(_):
+    def run(kernel, *words, status=0):
+        chosen = ("--case", "two_groups") if TOY else words
+        return partial(command, "run", f"workloads.py:{kernel}", *chosen, cwd=Path(__file__).parent, status=status)
+
+    for name in WRONG_KERNELS:
+        show(f"failing over passing run of the default set, {name}", ratio(run(name, status=1), run("right"), runs=3))
+    for label, words in {"the default set": (), "the large cases": ("--tag", "large")}.items():
+        figure = ratio(run("right", *words), run("right", *words, "--in-process"), runs=3)
+        show(f"run through the worker over --in-process, {label}", figure)
+
+
+def commands(folder):
+    np.savez(folder / "out.npz", **call_backend(workloads.right, cr.generate(BASE)))
+    for words in (["--help"], ["list"], ["gen", "--case", BASE], ["check", "out.npz"]):
+        figure = ratio(partial(command, *words, cwd=folder), partial(python, "-c", "import numpy"), runs=9)
+        show(f"{' '.join(words)}, over importing NumPy", figure)
+
+
+def many_results(folder, count):
+    (folder / "goldens").mkdir(parents=True)
+    for seed in range(count):
+        golden = cr.generate("two_groups", hidden=32, head_dim=8, seed=seed)
+        golden.save(folder / "goldens" / f"{golden.name}.npz")
+        np.savez(folder / f"out_{golden.name}.npz", **call_backend(workloads.right, golden))
+    return partial(command, "check", *(path.name for path in folder.glob("out_*")), cwd=folder)
+
+
+def scaling(folder):
+    sizes = {
+        "tokens, from 8192 at H=1024": lambda n: {"lengths": [scaled(8192) * n]},
+        "tokens, from 2048 of c4a": lambda n: {"lengths": [scaled(2048) * n], "hidden": 4096, "head_dim": 512},
+        "sequences, from 512": lambda n: {"lengths": [3] * scaled(512) * n, "start_pos": [6] * scaled(512) * n},
+        "calls, from 100": lambda n: serving(scaled(100) * n),
+    }
+    for label, fields in sizes.items():
+        show(f"ten times the {label}", ratio(*(whole_job("two_groups", fields(n)) for n in (10, 1)), runs=3))
+    works = [many_results(folder / str(n), scaled(110) * n) for n in (10, 1)]
+    show("ten times the results and goldens, from 110", ratio(*works, runs=3))
+
+    def gen(n):
+        calls = serving(scaled(50) * n, prefill=scaled(512) * n)["calls"]
+        return partial(
+            command, "gen", "--case", "serve_resume", "--set", f"calls={calls}", "-o", f"{n}.npz", cwd=folder
         )
 
+    time = ratio(gen(10), gen(1), runs=3)
+    large, small = ((folder / f"{n}.npz").stat().st_size for n in (10, 1))
+    show("ten times a serving golden, from 512 tokens and 50 steps", f"{time} time", f"{large / small:.2f} size")
 
-def memory():
+
+def memory(folder):
     """Needs about 10 GB of memory and 13 GB of disk."""
     save = (
         "import numpy as np; golden = np.load('golden.npz'); "
         "np.savez('out.npz', **{key[9:]: golden[key] for key in golden if key.startswith('expected.')})"
     )
-    with TemporaryDirectory() as folder:
-        peaks = {
-            "gen": command("gen", "--case", BASE, "--set", f"lengths={tokens(131072)}", "-o", "golden.npz", cwd=folder)
-        }
-        python("-c", save, cwd=folder)
-        peaks["check"] = command("check", "out.npz", "--golden", "golden.npz", cwd=folder)
-        size = Path(folder, "golden.npz").stat().st_size
+    peaks = {
+        "gen": command("gen", "--case", BASE, "--set", f"lengths={scaled(131072)}", "-o", "golden.npz", cwd=folder)
+    }
+    python("-c", save, cwd=folder)
+    peaks["check"] = command("check", "out.npz", "--golden", "golden.npz", cwd=folder)
+    size = (folder / "golden.npz").stat().st_size
     for name, peak in peaks.items():
-        show(
-            f"peak memory of {name}, c4a 131072 with backward",
-            f"{peak / size:.2f} × the golden",
-            f"{size / 1e9:.1f} GB",
-        )
+        show(f"peak memory of {name} over the golden's {size / 1e9:.1f} GB, c4a 131072", f"{peak / size:.2f}")
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (operator, verdict, commands, scaling, memory)}
+    compile_dir(Path(cr.__file__).parent, quiet=1)  # as pip does when it installs
+    sections = {each.__name__: each for each in (operator, job, failing, running, commands, scaling, memory)}
     for name in sys.argv[1:] or sections:
-        sections[name]()
+        with TemporaryDirectory() as scratch:
+            sections[name](Path(scratch))

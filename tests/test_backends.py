@@ -192,7 +192,8 @@ SMALL = ("--invariant", "--set", "hidden=16")
 
 
 def test_a_kernel_that_always_adds_in_one_order_is_invariant(cli):
-    chosen = "th_bf16_coff2_linear_grad,bsh_fp16_coff1_ring,unallocated_pages,idle_batch,serve_resume,fp8_584_decode,rope_c4a"
+    chosen = "th_bf16_coff2_linear_grad,bsh_fp16_coff1_ring,unallocated_pages,idle_batch,serve_resume"
+    chosen += ",fp8_584_decode,rope_c4a"
     assert cli("run", kernel("", head=INVARIANT), "--case", chosen, *SMALL).stdout.endswith(
         "7 passed, 0 failed, 0 skipped\n"
     )

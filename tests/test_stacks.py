@@ -304,7 +304,8 @@ def test_a_pt_file_that_is_hostile_cut_or_empty(cli, torch):
 def test_the_triton_example(cli, torch, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
-    chosen = "fp8_584_prefill,fp8_584_decode,fp8_584_calls,fp8_584_zero_rows,strided_cache,nan_unused_th,normal_fp16,no_tokens"
+    chosen = "fp8_584_prefill,fp8_584_decode,fp8_584_calls,fp8_584_zero_rows,fp8_584_slot_0"
+    chosen += ",strided_cache,nan_unused_th,normal_fp16,no_tokens"
     settings = ("--model", "c4a", "--set", "entry=projected", "--set", "exit=quantized", "--case", chosen)
     text = cli("run", f"{EXAMPLES}/triton_kernel.py:backend", *settings).stdout
     assert text.endswith("8 passed, 0 failed, 0 skipped\n") and "it rounds to bfloat16 after RoPE" in text

@@ -118,7 +118,8 @@ def wait_until(condition):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_the_run_leaves_no_process_behind(tmp_path, monkeypatch, number):
     monkeypatch.chdir(tmp_path)
-    body = "child = subprocess.Popen(['sleep', '60']); Path('pids').write_text(f'{os.getpid()} {child.pid} '); time.sleep(60)"
+    body = "child = subprocess.Popen(['sleep', '60'])"
+    body += "; Path('pids').write_text(f'{os.getpid()} {child.pid} '); time.sleep(60)"
     target = kernel_file(body, head="import os, subprocess, time; from pathlib import Path")
     run = subprocess.Popen(
         command("run", target, *THREE), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""A backend is a function from a call's inputs to results by name. This package loads and calls one, and judges nothing."""
+"""A backend is a function from a call's inputs to results by name. This package loads and calls one."""
 
 from .calling import Backend, call_backend
 

@@ -19,7 +19,7 @@ class WrongBytes(NamedTuple):
     scales: dict[Floor, Array]  # [n, blocks], bool, for each floor that kernels use
 
     def rows(self, floor: Floor) -> Array:
-        return self.columns.any(axis=1) | self.scales[floor].any(axis=1)
+        return np.logical_or(self.columns.any(axis=1), self.scales[floor].any(axis=1))
 
     def by_floor_and_row(self) -> Array:
         """How many are wrong."""

@@ -105,7 +105,7 @@ class GradientErrors:
     def limits(self) -> dict[str, Limit]:
         call, width = self._call, self._call.spec.C
         in_order = (self._sums[key] for key in sorted(self._sums))  # whichever thread finished first
-        sums = _Sums(*map(sum, zip(self._no_sums(), *in_order, strict=True)))
+        sums = _Sums._make(sum(parts) for parts in zip(self._no_sums(), *in_order, strict=True))
         limits: dict[str, Limit] = {"d_ape": ElementLimit(self._ape_error(sums).astype(FLOAT32))}
         if self._weights is None:
             kv, scores = (np.ascontiguousarray(half) for half in np.split(self._by_token, 2, axis=1))
@@ -124,7 +124,7 @@ class GradientErrors:
 
     def _no_sums(self) -> _Sums:
         spec, hidden = self._call.spec, self._weights.hidden if self._weights else 0
-        return _Sums(*np.zeros((3, spec.r, spec.C)), *np.zeros((2, 2 * spec.C)), np.zeros(hidden))
+        return _Sums._make([*np.zeros((3, spec.r, spec.C)), *np.zeros((2, 2 * spec.C)), np.zeros(hidden)])
 
     def _ape_error(self, sums: _Sums) -> Array:
         """d_ape sums over n windows, and with repeated tokens all its roundings point the same way."""

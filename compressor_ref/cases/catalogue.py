@@ -256,15 +256,15 @@ _EDGES = [
            **_RESUMED, score_exp=4, grad=True),
     _entry("scores_huge", "range", "The scores and ape are far above float16's range.", **_RESUMED, score_exp=20),
     _entry("scores_tiny", "range", "The scores and ape are far below float16's range.", **_RESUMED, score_exp=-30),
-    _entry("verify_step", "launch", "A ragged verify step: few tokens finish more than T/r groups.", "rows_for_t_over_r",
+    _entry("verify_step", "launch", "A ragged verify step, which finishes more than T/r groups.", "rows_for_t_over_r",
            lengths=[2, 1, 3, 8, 1, 2, 5, 1, 2, 3, 1, 6], start_pos=[7, 3, 14, 21, 11, 35, 19, 8, 43, 6, 63, 26]),
-    _entry("same_shapes", "launch", "The first of five cases with the same shapes, for kernels that keep a launch plan.",
+    _entry("same_shapes", "launch", "The first of five cases with the same shapes, for kernels with a launch plan.",
            **_SAME_SHAPES),
     _entry("same_shapes_strided", "launch", "The same with another stride.", **_SAME_SHAPES, cache_gap=1024),
     _entry("same_shapes_fp16", "launch", "The same with another dtype.", **_SAME_SHAPES, dtype="float16"),
     _entry("same_shapes_ring", "launch", "The same with another cache mode.", **_SAME_SHAPES, **RING),
     _entry("same_shapes_moved", "launch", "The same with other lengths and positions.",
-           **_SAME_SHAPES | {"lengths": [4, 11], "start_pos": [0, 3]}),
+           lengths=[4, 11], start_pos=[0, 3], block_size=16),
     *(_entry(f"train_packed_{short}", "backward training", "Packed documents, as training kernels take them.",
              "overlap_crosses_sequences", dtype=dtype, lengths=[17, 3, 8, 1, 30], grad=True)
       for short, dtype in DTYPES.items()),
@@ -441,9 +441,9 @@ def _quantized() -> Iterator[Entry]:
 # fmt: off
 SMOKE = {
     "bsh_bf16_coff2_linear_grad", "th_fp16_coff2_ring_grad", "c128a_decode_h4096", "idle_many", "ring_smallest",
-    "unallocated_pages", "far_positions", "page_past_4gib", "rows_past_256", "bsh_rows_past_256", "batch_300", "ratio_3",
-    "normal_fp16", "weights_tiny", "scores_huge", "scores_tiny", "x_huge", "x_tiny", "kv_huge", "kv_tiny", "grad_huge",
-    "grad_tiny", "rope_half_split", "rope_other_eps",
+    "unallocated_pages", "far_positions", "page_past_4gib", "rows_past_256", "bsh_rows_past_256", "batch_300",
+    "ratio_3", "normal_fp16", "weights_tiny", "scores_huge", "scores_tiny", "x_huge", "x_tiny", "kv_huge", "kv_tiny",
+    "grad_huge", "grad_tiny", "rope_half_split", "rope_other_eps",
 }
 # fmt: on
 _FAMILIES = (

@@ -176,7 +176,7 @@ def _only_history(cache: Array, layout: BatchLayout) -> Array:
 
 @cache
 def _norm_weights() -> Array:
-    """From 1/64 to 4, one in eight negative. They have 8 bits, as a checkpoint's do, so a kernel may hold them in io."""
+    """From 1/64 to 4, one in eight negative. They have 8 bits, as a checkpoint's do, so io holds them."""
     index = np.arange(TABLE)
     exponents = np.array([-6, -3, -1, -1, 0, 0, 0, 1])[index >> 7 & 7]
     return (np.ldexp(1 + (index & 127) / 128, exponents) * np.where(index >> 10 & 7, 1, -1)).astype(FLOAT32)

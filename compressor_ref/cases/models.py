@@ -11,7 +11,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "c128a": {"cmp_ratio": 128, "coff": 1, "head_dim": 512},
     "v41": {"cmp_ratio": 2, "coff": 1, "head_dim": 512, "ape": False},
 }
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "c4a": SHAPES["c4a"] | {"kv_format": "fp8_584"},
     "c4li": SHAPES["c4li"] | {"kv_format": "fp8_132"},
     "c128a": SHAPES["c128a"] | {"kv_format": "fp8_584"},

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from ..base.errors import InputError
+from ..cases.catalogue import CATALOGUE
 from ..cases.selection import Selection
 from ..operator.tensors import RESULT_ORDER
 from ..verdict.method import Method
@@ -81,7 +82,13 @@ def _report(jobs: list[_Job], plots: options.Plots, as_json: bool) -> int:
         except InputError as error:
             complain(error if job.result in str(error) else f"{job.result}: {error}")
             if as_json:
-                unusable = {"result": job.result, "case": None, "passed": False, "outputs": {}, "error": str(error)}
+                unusable: dict[str, object] = {
+                    "result": job.result,
+                    "case": None,
+                    "passed": False,
+                    "outputs": {},
+                    "error": str(error),
+                }
                 click.echo(json.dumps(unusable))
             summary.append({"result": job.result, "verdict": "UNUSABLE"})
             continue
@@ -123,7 +130,7 @@ def _named_golden(path: Path | None, selection: Selection, table: Path | None, m
     if not changed and len(selection.patterns) == 1:
         typed = selection.patterns[0].strip()
         for header in shelf.named(typed):
-            if header.meta["case"].lower() == typed.lower() or typed.lower() not in options.CATALOGUE:
+            if header.meta["case"].lower() == typed.lower() or typed.lower() not in CATALOGUE:
                 return read_golden(header.path)
     entry = options.only_entry(selection, table, max_gib)
     for header in [] if table else shelf.named(entry.name):

@@ -145,7 +145,7 @@ def _instructions(golden: "Golden", path: Path) -> str:
     if calls > 1:
         lines.append(f"  {calls} calls: each one's keys begin with call0. to call{calls - 1}., in the results too")
     for part, names in RESULT_SETS.items():
-        shapes = {name: ", ".join(map(str, call.shape(name))) for name in names if name in golden.result_names}
+        shapes = {name: ", ".join(map(str, call.required_shape(name))) for name in names if name in golden.result_names}
         if shapes:
             described = ", ".join(f"{name} {call.dtype(name)} [{shape}]" for name, shape in shapes.items())
             lines.append(f"  {part + ':':<9} {described.replace(', kv_cache_out', ' or kv_cache_out')}")

@@ -27,14 +27,15 @@ class BackwardProbes:
     def __init__(self, call: Call, evidence: Evidence, judged: Collection[str]) -> None:
         self._call, self._evidence = call, evidence
         saved = call.inputs if call.backward_alone else evidence.expected.values
-        shape = (call.layout.row_count, *map(int, call.shape("kv")[-2:]))
+        shape = (call.layout.row_count, *call.shape("kv")[-2:])
         self._by_row = [call.flat("d_cmp_kv"), *(saved[name].reshape(shape) for name in RESULT_SETS["saved"])]
         names = [name for name in _BY_TOKEN_FIRST if name in judged]
 
         self._hidden = np.zeros(0, int)
         if not call.projected:
             wrong = next(
-                (self._wrong_columns(name) for name in ("d_x", "d_wkv", "d_wgate") if name in evidence.wrong), []
+                (self._wrong_columns(name) for name in ("d_x", "d_wkv", "d_wgate") if name in evidence.wrong),
+                self._hidden,
             )
             self._hidden = some_columns(wrong, call.inputs["x"].shape[-1], HIDDEN_COLUMNS)
         # For the parameters: the columns d of their worst values.
@@ -120,5 +121,5 @@ class BackwardProbes:
         else:
             groups = [np.arange(len(table)) if name == "d_ape" else self._of_c]
         for rows in groups:
-            values = (widen(each)[:, columns].ravel() for each in (got[rows], table[rows], limit.typical(rows)))
-            yield Sample(name, int(rows[0]), *values, self._call.dtype(name))  # type: ignore[call-arg]
+            given, right, bound = (widen(each)[:, columns] for each in (got[rows], table[rows], limit.typical(rows)))
+            yield Sample(name, int(rows[0]), given.ravel(), right.ravel(), bound.ravel(), self._call.dtype(name))

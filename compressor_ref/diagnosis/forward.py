@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from ..base.dtypes import FLOAT32, Array, widen
+from ..bounds.limits import Limit
 from ..bounds.tail import Interval
 from ..faults.fault import OUT_OF_BOUNDS, Fault
 from ..goldens.golden import as_table
@@ -78,6 +79,7 @@ class ForwardProbes:
 
     def _sample(self, name: str, columns: Columns) -> Iterator[Sample]:
         call, expected, compared = self._call, self._evidence.expected, self._evidence.wrong.get(name)
+        limit: Limit
         if name == STATE_CACHE:
             assert expected.stored is not None
             (table, limit), rows = expected.stored, np.arange(len(call.layout.stores.row))

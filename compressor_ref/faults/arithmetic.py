@@ -117,8 +117,8 @@ class cache_in_io(Faulty):
 class windows_in_io(cache_in_io):
     """kv and the scores, ape included, are rounded to io, in the cache and in the windows."""
 
-    def windows(self, *arguments: Any, **masked: float) -> Array:
-        return rounded(super().windows(*arguments, **masked), self.call.io)
+    def windows(self, s: Sequence, history: Array, new: Array, masked: float) -> Array:
+        return rounded(super().windows(s, history, new, masked), self.call.io)
 
 
 class _ByColumnsOfH(Faulty):

@@ -21,7 +21,7 @@ OUT_OF_BOUNDS = (IndexError, ValueError)  # a fault may leave its page table or 
 
 
 class Operands:
-    """A call's tokens and parameters, on all or some of its D columns. Faults share it, so tokens are projected once."""
+    """A call's tokens and parameters, on all or some of its D columns. Faults share its projections."""
 
     def __init__(self, call: Call, parameters: Parameters, columns: Rows = slice(None)) -> None:
         """`columns` picks among a row's 2C."""
@@ -89,7 +89,7 @@ class Fault:
     def spec(self, operands: Operands, head_dim: int | None = None) -> Compressor:
         model = self.model if issubclass(self.model, Faulty) else Faulty
         spec = operands.call.spec
-        return model(**vars(spec) | {"D": head_dim or spec.D}, operands=operands)
+        return model(**vars(replace(spec, D=head_dim) if head_dim else spec), operands=operands)
 
     def layout(self, spec: Compressor, call: Call) -> BatchLayout:
         changes_layout = not self.steps.isdisjoint(("sequences", "stored", "slots", "allocated"))

@@ -43,7 +43,7 @@ def contents(folder: Path) -> list[Path]:
 
 
 def _replace_contents(draft: Path, folder: Path) -> None:
-    """The folder itself stays, since it may be somebody's current one. The caller has made sure that its files may go."""
+    """The folder itself stays, since it may be somebody's current one. The caller has checked its files."""
     stale = {file.name for file in contents(folder)} - {file.name for file in draft.iterdir()}
     for file in list(draft.iterdir()):
         file.replace(folder / file.name)
@@ -53,7 +53,7 @@ def _replace_contents(draft: Path, folder: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Whether the lock was had. The system frees it however its holder ends, which tells a live draft from a dead one."""
+    """Whether the lock was had. The system frees it however its holder ends, so a dead draft has none."""
     if sys.platform == "win32":
         yield False
         return

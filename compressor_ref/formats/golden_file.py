@@ -37,7 +37,7 @@ def format_of(path: Path, asked: str | None) -> str:
 
 
 def write_golden(golden: Golden, path: Path, format: str | None) -> None:
-    format, inputs, outputs = format_of(path, format), input_tensors(golden.calls), {}
+    format, inputs, outputs = format_of(path, format), input_tensors(golden.calls), dict[str, Array]()
     for index, (call, expected) in enumerate(zip(golden.calls, golden.expected, strict=True)):
         own = _expected_tensors(call, expected, alone=len(golden.calls) == 1)
         outputs |= {call_prefix(index, len(golden.calls)) + key: values for key, values in own.items()}

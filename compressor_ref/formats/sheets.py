@@ -59,13 +59,11 @@ class Row:
 
     def _whole(self, column: str, text: str) -> int:
         # Spreadsheets write 4096 as 4096.0 or 4.096E+03. But 1.000 is a thousand in some countries.
-        if re.fullmatch(r"\+?\d{1,12}(\.\d{0,16})?([eE]\+?\d{1,2})?", text) and not re.fullmatch(
-            r"[1-9]\d{0,2}\.000", text
-        ):
-            number = Decimal(text)
-            if number == number.to_integral_value() and number <= INT32_MAX:
-                return int(number)
-        self.refuse(column, f"{text[:40]!r} is not a whole number from 0 to {INT32_MAX}, written without separators")
+        is_number = re.fullmatch(r"\+?\d{1,12}(\.\d{0,16})?([eE]\+?\d{1,2})?", text)
+        number = Decimal(text if is_number and not re.fullmatch(r"[1-9]\d{0,2}\.000", text) else -1)
+        if not 0 <= number <= INT32_MAX or number != number.to_integral_value():
+            self.refuse(column, f"{text[:40]!r} is not a whole number from 0 to {INT32_MAX}, without separators")
+        return int(number)
 
 
 def read_rows(path: Path, key_column: str) -> list[Row]:
@@ -86,7 +84,7 @@ def read_rows(path: Path, key_column: str) -> list[Row]:
 def _below(path: Path, at: int, header: list[str], numbered: Iterator[tuple[int, list[str]]]) -> list[Row]:
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
         raise InputError(f"{path}, row {at}, column {repeated}: the header names it twice")
-    rows = []
+    rows: list[Row] = []
     for number, cells in numbered:
         texts = [cell.strip() for cell in cells]
         if not any(texts) or list(map(squeezed, texts)) == header:

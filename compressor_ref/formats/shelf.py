@@ -88,7 +88,7 @@ class Shelf:
 
     @cached_property
     def _headers(self) -> list[Header]:
-        headers = []
+        headers: list[Header] = []
         for path in (path for paths in self._by_stem.values() for path in paths):
             try:
                 headers += filter(None, [Header.read(path)])

@@ -78,7 +78,7 @@ class ReplayFolder:
 
 def _inputs(golden: Golden) -> dict[str, Array | None]:
     call = golden.calls[0]
-    buffers = {name: np.zeros(tuple(map(int, call.shape(name))), call.dtype(name)) for name in _BUFFERS}
+    buffers = {name: np.zeros(call.shape(name), call.dtype(name)) for name in _BUFFERS}
     return {name: call.inputs[name] for name in INPUT_SLOTS} | buffers
 
 

@@ -27,7 +27,7 @@ class Reference:
 
     @np.errstate(all="ignore")
     def expect(self, calls: Sequence[Call], saved: bool) -> list[Expected]:
-        """Each call starts from the cache that the one before left, whose rows keep the errors they were stored with."""
+        """Each call starts from the cache that the one before left, and from the errors of its rows."""
         if calls[0].backward_alone:
             return [self.backward_on(call, call.flat("softmax_score"), call.flat("kv")) for call in calls]
         cache, cache_errors, results = calls[0].inputs["state_cache"], None, []

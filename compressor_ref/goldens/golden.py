@@ -82,7 +82,7 @@ class ReferenceCaches:
 
     def __init__(self, golden: Golden) -> None:
         self._golden = golden
-        self._caches = {result: golden.calls[0].inputs.get(name) for name, result in CACHES.items()}
+        self._caches: dict[str, Any] = {result: golden.calls[0].inputs.get(name) for name, result in CACHES.items()}
         self._done = dict.fromkeys(self._caches, 0)
 
     def before(self, index: int, name: str) -> Any:

@@ -45,8 +45,12 @@ class Call:
         """The saved tensors are inputs, and there is no forward."""
         return "kv" in self.inputs
 
-    def shape(self, name: str) -> tuple[int | str, ...]:
-        """Of an input or a result. An axis whose size the call leaves open keeps its name."""
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of a result."""
+        return tuple(map(int, self.required_shape(name)))
+
+    def required_shape(self, name: str) -> tuple[int | str, ...]:
+        """Of an input. An axis whose size the call leaves open keeps its name."""
         return tuple(size for axis in TENSORS[name].axes.split() for size in self._sizes.get(axis, (axis,)))
 
     @cached_property

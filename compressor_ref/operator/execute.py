@@ -26,7 +26,7 @@ def run_forward(
     Unless the cache is updated `in_place`, `stored_rows` has a row for each of the layout's `writable` slots.
     """
     spec, layout = call.spec, call.layout
-    shapes = {"cmp_kv": (layout.row_count, spec.D)}
+    shapes: dict[str, tuple[int, ...]] = {"cmp_kv": (layout.row_count, spec.D)}
     if saved:
         shapes |= dict.fromkeys(RESULT_SETS["saved"], (layout.row_count, spec.coff * spec.r, spec.D))
     outputs = {name: np.zeros(shape, spec.accumulator) for name, shape in shapes.items()}
@@ -69,7 +69,7 @@ class StoredRows:
 def run_backward(
     call: Call, w: Array | None, softmax_score: Array, kv: Array, rounds_to: DType, observe: OnBackward | None = None
 ) -> dict[str, Array]:
-    """The gradients with T as one axis, from saved tensors with R as one. `rounds_to` is io, or wider for no rounding."""
+    """The gradients with T as one axis, from saved tensors with R as one. `rounds_to` is io, or wider."""
     spec, tokens, d_cmp_kv = replace(call.spec, io=rounds_to), call.layout.token_count, call.flat("d_cmp_kv")
     if w is None:
         in_io = call.inputs["kv_proj"].dtype == call.io

@@ -133,9 +133,9 @@ def _check_tensors(call: Call, inputs: dict[str, Any]) -> None:
             continue
         dtype = TENSORS[name].dtype
         if dtype.startswith("int"):
-            inputs[name] = _integers(inputs, name, call.shape(name))
+            inputs[name] = _integers(inputs, name, call.required_shape(name))
             continue
-        _check_shape(name, _array(inputs, name), call.shape(name))
+        _check_shape(name, _array(inputs, name), call.required_shape(name))
         is_bytes = dtype == "uint8" or (part_of(name) == "x" and "x_descale" in inputs)
         _check_dtype(name, inputs[name], {UINT8} if is_bytes else floats[dtype])
     if inputs["sequence_ids"] is None:

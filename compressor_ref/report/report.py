@@ -1,6 +1,6 @@
 """A report: plain data that pickles, with its text and its JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
@@ -21,7 +21,7 @@ class Report:
     calls: int
     method: Method
     findings: tuple[Finding, ...]
-    diagnosis: Diagnosis = Diagnosis()
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
     extra: tuple[str, ...] = ()  # results that the case does not have
     sequence_ids: tuple[int, ...] = ()  # the first few of the first call that failed
 

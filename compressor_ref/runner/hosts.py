@@ -46,7 +46,7 @@ class InProcess:
 
 
 class Worker:
-    """Its process starts at once, so that the backend loads while the first golden is made, and again after a `stop`."""
+    """Its process starts at once, so that the backend loads while the first golden is made."""
 
     can_restart = True
 

@@ -34,7 +34,7 @@ class Arrangement(NamedTuple):
 
 
 def first_difference(host: Host, case: Case, only: tuple[str, ...]) -> Trouble | None:
-    """On the case's first call, with data whose sums are not exact, for its first, its longest and its last sequence."""
+    """On the case's first call, with data whose sums are not exact, for its first, longest and last sequence."""
     case = replace(case, data="normal", grad=False, pages="needed" if case.pages == "page0" else case.pages)
     whole = _golden(case, make_inputs(case)[:1])
     call = whole.calls[0]
@@ -111,8 +111,8 @@ def _compare(
         if first.dtype != second.dtype or (differ := bits(first) != bits(second)).any():
             count = np.count_nonzero(differ) if first.dtype == second.dtype else first.size
             return Trouble(
-                f"not invariant: sequence {s.b} gives other bits {other[0].where} than {one[0].where}; they first differ "
-                f"in {name}, in {count} of {first.size} values: look at {RESULTS[name].stage}",
+                f"not invariant: sequence {s.b} gives other bits {other[0].where} than {one[0].where}; "
+                f"they first differ in {name}, in {count} of {first.size} values: look at {RESULTS[name].stage}",
                 f"{name} is not invariant",
             )
     return None

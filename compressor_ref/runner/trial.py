@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, Literal
 
-import numpy as np
-
 from ..backend.calling import Results, call_by_call
 from ..base.errors import InputError
 from ..base.tensors import as_lazy
@@ -64,7 +62,7 @@ def try_case(host: Host, golden: Golden, method: Method, repeat: int = 1, diagno
     """Only NotImplementedError skips a case that has something to check."""
     if method.only and not any(names_to_report(golden, set(), method.only).values()):
         return _skipped("--only picks none of its outputs")
-    shown, failed, fingerprints = None, [], set()
+    shown, failed, fingerprints = None, list[int](), set()
     for attempt in range(1, repeat + 1):
         calls, trouble = run_calls(host, golden)
         results = {key: values for each in calls for key, values in each.items()}
@@ -129,5 +127,5 @@ def _fingerprint(golden: Golden, results: Results) -> bytes:
                 table = read_table(as_lazy(values), name, call)
                 values = table[rows_in(table, call, call.exit_rows)]
         if name in golden.result_names:
-            digest.update(np.ascontiguousarray(values).view(np.uint8))
+            digest.update(values.tobytes())
     return digest.digest()

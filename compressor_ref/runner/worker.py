@@ -37,7 +37,8 @@ def main() -> None:
     try:
         backend = load_backend(sys.argv[1])
     except InputError as error:
-        return send(error, replies)
+        send(error, replies)
+        return
     send(engine_inputs_of(backend), replies)
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         send(attempt(backend, pickle.load(requests), caches_are_its_own=True), replies)

@@ -16,7 +16,7 @@ from ..backend.calling import Backend, BrokenRuleError, refuse_changed_input
 from ..base.dtypes import Array
 from ..base.tensors import to_numpy
 from ..operator.keys import by_name
-from ..operator.tensors import CACHES
+from ..operator.tensors import CACHES, KV_CACHE
 from .convert import from_numpy
 
 GUARD = 4096  # bytes before and after a tensor. It keeps the alignment that allocators give.
@@ -50,8 +50,9 @@ def backend(device: Any = "cuda") -> Callable[[Callable[..., Mapping[str, Any]]]
                     refuse_changed_input(name, to_numpy(buffer.tensor), arrays[name])
                 elif name not in results:
                     results.setdefault(CACHES[name], to_numpy(buffer.tensor))
-            if "kv_rows" in results and np.array_equal(results.get("kv_cache_out"), arrays.get("kv_cache")):
-                results.pop("kv_cache_out", None)  # it has a page layout of its own
+            gives_both = {"kv_rows", KV_CACHE} <= results.keys()
+            if gives_both and np.array_equal(results[KV_CACHE], inputs.get("kv_cache", ())):
+                del results[KV_CACHE]  # it has a page layout of its own
             return results
 
         on_device.__signature__ = inspect.signature(kernel)  # type: ignore[attr-defined]

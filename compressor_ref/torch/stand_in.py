@@ -1,6 +1,6 @@
 """A stand-in for CANN's PyTorch `compressor`. Swap it into a model to learn whether the kernel is at fault.
 
-An operator with autograd may not change its inputs. So the forward returns the rows to store, and a second one stores them.
+An operator with autograd may not change its inputs. So the forward returns the rows for a second one to store.
 """
 
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""CANN's own acceptance rules, for those who must also pass that gate. They are the defaults of its two pytest flows."""
+"""CANN's own acceptance rules, for those who must also pass that gate: the defaults of its two pytest flows."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,7 +37,7 @@ def three_way_ratios(device: Array, benchmark: Array, truth: Array, dtype: DType
 
     def metrics(values: Array) -> list[float]:
         error = np.abs(values - truth).astype(FLOAT64)
-        wrong = np.count_nonzero(error[~large] > small_error)
+        wrong = int(np.count_nonzero(error[~large] > small_error))
         if not large.any():
             return [0, 0, 0, wrong]
         relative = error[large] / np.maximum(np.abs(truth[large]), 1e-7)

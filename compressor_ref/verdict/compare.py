@@ -32,7 +32,7 @@ class Mismatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """`got` and `expected` are tables, [rows, columns]. Row `got_rows[i]` of one is compared with `rows[i]` of the other."""
+    """`got` and `expected` are tables, [rows, columns]. Row `got_rows[i]` of one goes with `rows[i]` of the other."""
 
     got: Array
     got_rows: Array

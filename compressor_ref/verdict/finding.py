@@ -9,7 +9,8 @@ Status = Literal["fail", "missing", "inconclusive", "pass", "not_checked"]
 BY_SEVERITY: tuple[Status, ...] = ("fail", "missing", "inconclusive", "pass", "not_checked")
 
 
-class Worst(NamedTuple):
+@dataclass(frozen=True)
+class Worst:
     index: tuple[int, ...]  # in the result's own shape
     got: float
     expected: float

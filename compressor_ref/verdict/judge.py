@@ -196,8 +196,8 @@ class CallJudge:
         golden = self.judge.golden
         if not golden.saved or (golden.case and self.expected.limits["kv"].exact and not self.method.allow):
             return None
-        saved = [self.own_saved(name, only_if_right=True) for name in RESULT_SETS["saved"]]
-        return None if saved[0] is None or saved[1] is None else self.judge.reference.backward_on(self.call, *saved)
+        softmax, kv = (self.own_saved(name, only_if_right=True) for name in RESULT_SETS["saved"])
+        return None if softmax is None or kv is None else self.judge.reference.backward_on(self.call, softmax, kv)
 
     @cached_property
     def _on_expected_saved(self) -> Expected:

@@ -101,13 +101,14 @@ def describe_wrong(call: Call, got: Bytes, explanation: Explanation) -> tuple[Wo
     row = int(call.exit_rows[shown[at]])
     b, group = (each[row] for each in call.layout.row_groups)
     if got.cache is None:
-        index, place = (*np.unravel_index(row, call.layout.row_shape), byte), f"byte {byte} of row {row}"
+        index = (*map(int, np.unravel_index(row, call.layout.row_shape)), byte)
+        place = f"byte {byte} of row {row}"
     else:
         slot, stride = call.flat("kv_slots")[row : row + 1], got.cache.shape[1]
         index = divmod(int(addresses(quantizer, slot, stride)[0, byte]), stride)
         place = f"slot {slot[0]}, page {index[0]}, byte {index[1]}"
     first = f"first: sequence {b}, group {group}, {part} ({place}): 0x{kv_row[0, byte]:02x} {meaning}"
-    return Worst(tuple(map(int, index)), float(value), float(expected), 0.0), [summary, first]
+    return Worst(index, float(value), float(expected), 0.0), [summary, first]
 
 
 def _byte_of(quantizer: Quantizer, column: int) -> tuple[int, str]:

@@ -43,7 +43,7 @@ def describe_row(call: Call, name: str, row: int) -> str:
 
 
 def last_axis(call: Call, name: str) -> int:
-    return int(call.shape(name)[-1])
+    return call.shape(name)[-1]
 
 
 def wrong_columns(call: Call, name: str, mismatch: Mismatch) -> Array:
@@ -54,7 +54,7 @@ def wrong_columns(call: Call, name: str, mismatch: Mismatch) -> Array:
 def describe_mismatch(call: Call, name: str, mismatch: Mismatch, places: Array, limit: str) -> tuple[Worst, list[str]]:
     """`places` has the result's row for each that was compared."""
     width, row = len(mismatch.by_column), int(places[mismatch.row])
-    index = np.unravel_index(row * width + mismatch.column, tuple(map(int, call.shape(name))))
+    index = np.unravel_index(row * width + mismatch.column, call.shape(name))
     worst = Worst(tuple(map(int, index)), mismatch.got, mismatch.expected, mismatch.allowed)
     rows, place = np.sort(places[np.flatnonzero(mismatch.by_row)]), describe_row(call, name, row)
     among = f"{len(mismatch.by_row) * width}"
@@ -62,8 +62,9 @@ def describe_mismatch(call: Call, name: str, mismatch: Mismatch, places: Array, 
         among = f"the first {among}"
     where = f"all in row {row} ({place})" if len(rows) == 1 else f"in {len(rows)} rows ({in_brief(rows)})"
     allowed = f"± {worst.allowed:.2g}" if worst.allowed else "exactly"
+    columns = in_brief(wrong_columns(call, name, mismatch))
     return worst, [
-        f"{mismatch.total} of {among} values out of {limit}, {where}, columns {in_brief(wrong_columns(call, name, mismatch))}",
+        f"{mismatch.total} of {among} values out of {limit}, {where}, columns {columns}",
         f"worst {list(worst.index)}: got {worst.got:.7g}, expected {worst.expected:.7g} {allowed}"
         + (f" ({place})" if len(rows) > 1 else ""),
     ]

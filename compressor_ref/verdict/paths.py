@@ -30,7 +30,7 @@ class Explanation(NamedTuple):
 def best_path(
     call: Call, pooled: Bounded, allow: frozenset[str], candidates: Iterable[Path], count_wrong: CountWrong
 ) -> Explanation:
-    """The first path that leaves nothing wrong, or else the one that leaves least. Rows count among `call.exit_rows`."""
+    """The first path that leaves nothing wrong, or else the one that leaves least. Rows count among `exit_rows`."""
     rows = call.exit_rows
 
     def trial(chosen: Array) -> Callable[[Path], tuple[Interval, Array]]:

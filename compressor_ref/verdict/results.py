@@ -105,7 +105,7 @@ def read_table(
     """The result as [rows, columns]. `expected` settles how to read raw bytes whose size fits two readings."""
     if name == KV_CACHE and call.inputs["kv_cache"] is None:
         return _cache_of_its_own_size(tensor, call)
-    wanted, shape = call.dtype(name), tuple(map(int, call.shape(name)))
+    wanted, shape = call.dtype(name), call.shape(name)
     shapes = accepted_shapes(name, shape, call.layout.valid_rows.reshape(call.layout.row_shape))
     options = readings(tensor, name, shapes, wanted)
     if not options:

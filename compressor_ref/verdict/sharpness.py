@@ -34,7 +34,8 @@ def sharpness(expected: Array, rows: Array, limit: Limit, precision: DType) -> S
         # If all values are zero, any finite bound says something.
         if not limit.largest(chosen) <= (usual / 2 or np.inf):
             wide = ~(limit.typical(chosen) <= np.maximum(np.abs(expected[chosen]), usual or np.inf) / 2)
-            unjudged, whole_rows = unjudged + np.count_nonzero(wide), whole_rows + np.count_nonzero(wide.all(axis=1))
+            unjudged += int(np.count_nonzero(wide))
+            whole_rows += int(np.count_nonzero(wide.all(axis=1)))
 
     def notices(chosen: Array) -> bool:
         values = expected[chosen]
@@ -43,10 +44,10 @@ def sharpness(expected: Array, rows: Array, limit: Limit, precision: DType) -> S
 
     if unjudged > MOST_UNJUDGED * len(rows) * width or whole_rows:
         where = f", {whole_rows} whole rows among them" if whole_rows > 1 else ", a whole row among them" * whole_rows
-        return Sharpness(int(unjudged), f"{unjudged} of {len(rows) * width} values have no useful bound{where}")
+        return Sharpness(unjudged, f"{unjudged} of {len(rows) * width} values have no useful bound{where}")
     if usual and not notices(sample) and not any(notices(rows[block]) for block in blocks(len(rows), width)):
-        return Sharpness(int(unjudged), "the bounds are so wide that a result 10% too large might pass")
-    return Sharpness(int(unjudged), "")
+        return Sharpness(unjudged, "the bounds are so wide that a result 10% too large might pass")
+    return Sharpness(unjudged, "")
 
 
 def _usual_size(values: Array) -> float:
