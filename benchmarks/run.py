@@ -83,6 +83,11 @@ def compare_checks(label, these, those):
     show(label, *(f"{ratio(*pair)} {how}" for *pair, how in zip(these, those, ("library", "command"), strict=True)))
 
 
+def in_the_cache(golden, fault):
+    """As a fused kernel gives its bytes."""
+    return {name: values for name, values in Planter(golden).results(fault).items() if name != "kv_rows"}
+
+
 def failing(folder):
     sizes = {
         "16 tokens": {"lengths": [10, 6]},
@@ -100,8 +105,8 @@ def failing(folder):
     pooled, quantized = (
         cr.generate(BASE, **sizes["16,000 tokens, forward only"], exit=each) for each in ("pooled", "quantized")
     )
-    passing = checks(folder, "right", quantized, Planter(quantized).results(NO_FAULT))
-    wrong = checks(folder, "wrong", quantized, Planter(quantized).results(FAULTS["scale_floored"]))
+    passing = checks(folder, "right", quantized, in_the_cache(quantized, NO_FAULT))
+    wrong = checks(folder, "wrong", quantized, in_the_cache(quantized, FAULTS["scale_floored"]))
     compare_checks("failing over passing check, 16,000 tokens, quantised", wrong, passing)
     plain = checks(folder, "pooled", pooled, call_backend(workloads.right, pooled))
     compare_checks("quantised over pooled check, 16,000 tokens", passing, plain)

@@ -83,6 +83,8 @@ def main() -> None:
 
     Exit status: 0 everything checked passed, 1 the results are wrong, 2 the input could not be used or cannot tell.
     """
+    # Idle OpenBLAS threads spin for 2^26 cycles, which takes the cores from the worker whenever its turn comes.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 
 for module in (listing, gen, check, run, fuzz, explain, faults):

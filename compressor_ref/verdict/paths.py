@@ -39,7 +39,7 @@ def best_path(
         return lambda path: (interval := tail.carry(start, path), count_wrong(chosen, interval))
 
     def on_all_rows(path: Path) -> Explanation:
-        parts = [every_row[block] for block in blocks(len(rows), 4 * call.spec.D)]  # many arrays are alive at once
+        parts = [every_row[block] for block in blocks(len(rows), call.spec.D)]
         intervals, counts = zip(*map_blocks(lambda part: trial(part)(path), parts), strict=True)
         return _explanation(path, Interval(*map(np.concatenate, zip(*intervals, strict=True))), np.hstack(counts))
 
