@@ -1,77 +1,61 @@
-"""The table of docs/verdict.md: how often each rule is wrong, on the default cases."""
+"""The table of docs/verdict.md: how often each rule is wrong, on the default cases. It takes several minutes."""
 
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from compressor_ref.reference.arrays import rounded
-from compressor_ref.verdict.faults import FAULTS, Fault
-from compressor_ref.verdict.plant import planted
-from measure import TOY
+from measure import TOY, show
 from support.kernels import KERNELS
 
 import compressor_ref as cr
 from compressor_ref.backend import call_backend
-from compressor_ref.cases.catalogue import select
+from compressor_ref.cases.catalogue import CATALOGUE
+from compressor_ref.checking import report_on
+from compressor_ref.faults import FAULTS
+from compressor_ref.faults.plant import Planter
+from compressor_ref.testing import cases
+from compressor_ref.verdict.method import Method
 
 RULES = ("bounds", "cann")
 
 
-def rounding_its_row_gradients(fault):
-    """As CANN's kernel does. Its rule fails any kernel that does not, which would count as catching the fault."""
-    products = fault.grad_stages.products
-    if fault.name == "row_gradients_truncated":
-        return fault
-    stages = replace(fault.grad_stages, products=lambda call, x, rows: products(call, x, rounded(rows, call.io)))
-    return replace(fault, grad_stages=stages)
+def correct_results(golden):
+    work = sum(call.layout.token_count for call in golden.calls) * golden.case.hidden * golden.case.head_dim
+    for kernel in KERNELS.values():
+        if work < 1e7 or not kernel.slow:
+            yield call_backend(kernel, golden)
 
 
-def faulty_results(golden):
-    """Of each fault that changes any bit of them."""
-    faultless = rounding_its_row_gradients(Fault("none", "", ""))
-    base = replace(golden, expected=[
-        replace(each, limits=own.limits)
-        for each, own in zip(faultless.run(golden.expected, golden.cache, None), golden.expected, strict=True)
-    ])  # fmt: skip
-    right = planted(golden, faultless)
-    for fault in FAULTS.values():
-        try:
-            results = planted(base, rounding_its_row_gradients(fault))
-        except cr.InputError:
-            continue
-        if not all(np.array_equal(results[key], right[key], equal_nan=True) for key in right):
-            yield fault, results
+def judged(golden, results, rule):
+    with np.errstate(all="ignore"):
+        return report_on(golden, results, Method(rule=rule), diagnosed=False)
 
 
 def main():
-    for data in ("as in the catalogue", "normal"):
-        runs, wrong, missed = Counter(), Counter(), Counter()
-        for entry in select(["stored_only"] if TOY else []):
-            golden = cr.generate(entry.name, **{"data": data} if data == "normal" else {})
-            tokens = sum(each.call.walk.token_count for each in golden.expected)
-            trials = [
-                ("correct", "", call_backend(each, golden))
-                for each in KERNELS.values()
-                if not each.slow or tokens * entry.case.hidden * entry.case.head_dim < 1e7
-            ]
-            for fault, results in faulty_results(golden):
-                trials += [
-                    (kind, fault.name, results) for kind in ["faulty", "meant"][: 1 + (fault.name in entry.catches)]
-                ]
-            for kind, name, results in trials:
-                runs[kind] += 1
-                for rule in RULES:
-                    mistaken = cr.check(golden, results, rule=rule).passed != (kind == "correct")
-                    wrong[kind, rule] += mistaken
-                    missed[name] += mistaken and (kind, rule) == ("faulty", "bounds")
-        for rule in RULES:
-            print(f"data {data}, {rule}:", *(f"{kind} {wrong[kind, rule]} of {runs[kind]};" for kind in runs))
-        print("  the bounds passed:", dict(+missed), flush=True)
+    runs, mistakes, outputs = Counter(), Counter(), Counter()
+    for name in cases("stored_only") if TOY else cases():
+        entry, golden = CATALOGUE[name], cr.generate(name)
+        # CANN's tolerances were never meant for data far from 1, so those cases are counted apart.
+        kind = "far from 1" if "range" in entry.tags else "with a backward" if golden.saved else "forward only"
+        for results in correct_results(golden):
+            runs[f"correct runs that failed, {kind}"] += 1
+            for rule in RULES:
+                report = judged(golden, results, rule)
+                mistakes[f"correct runs that failed, {kind}", rule] += not report.passed
+                outputs.update({(rule, kind, finding.name) for finding in report.failures})
+        for fault in entry.catches:
+            runs["faults that passed a case meant for them"] += 1
+            results = Planter(golden).results(FAULTS[fault])
+            for rule in RULES:
+                mistakes["faults that passed a case meant for them", rule] += not judged(golden, results, rule).failures
+    for what, count in sorted(runs.items()):
+        show(what, *(f"{rule}: {mistakes[what, rule]} of {count}" for rule in RULES))
+    for (rule, kind, output), count in sorted(outputs.items()):
+        print(f"{rule}, {kind}: {output} failed in {count} correct runs")
 
 
 if __name__ == "__main__":

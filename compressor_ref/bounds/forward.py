@@ -63,7 +63,7 @@ class ForwardErrors:
             if len(self._kv):
                 self._kv[piece.rows] = errors[0]
         rows = np.arange(len(self.pooled))[piece.rows]
-        for block in blocks(len(rows), 4 * result.kv[0].size):  # several arrays of this size are alive at once
+        for block in blocks(len(rows), result.kv[0].size):
             windows = result.scores[block], result.softmax_score[block], result.kv[block]
             softmax, self.pooled[rows[block]] = pooling_errors(spec, allow, windows, *(each[block] for each in errors))
             if len(self.softmax_score):

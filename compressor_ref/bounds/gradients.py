@@ -78,7 +78,7 @@ class GradientErrors:
             self._by_token[piece.tokens] = result.d_rows if self._weights else errors
         if self._weights:
             sums.x_squares[...] = dots.column_squares(x)
-            for block in blocks(len(tokens), 4 * errors.shape[1]):
+            for block in blocks(len(tokens), errors.shape[1]):
                 gradient = result.d_rows[block]
                 error = after_rounding(gradient, errors[block], self._call.io)
                 sums.gradient_squares[...] += dots.sum_of_squares(gradient, axis=0)

@@ -83,7 +83,7 @@ class CannJudge(CallJudge):
         if self._is_backward_flow:
             return self._three_way(name, comparison)
         comparison = replace(comparison, precision=FLOAT32)
-        return self._two_way(name, Compared(comparison, comparison.rows, comparison.mismatch(np.inf)))
+        return self._two_way(name, Compared(comparison, comparison.rows, comparison.mismatch(count_all=True)))
 
     def _cache_comparison(self, got: Array) -> Compared:
         """The cache takes io's tolerances. Its unwritten rows need not keep their bits, but none may be an outlier."""
@@ -92,9 +92,9 @@ class CannJudge(CallJudge):
         comparison = replace(comparison, limit=tolerance(comparison.expected, self.call.io))
         before = widen(next(self.earlier_caches(STATE_CACHE))[changed])
         unwritten = Comparison(got, changed, before, np.arange(len(changed)), tolerance(before, self.call.io), FLOAT32)
-        far = unwritten.mismatch(np.inf)
+        far = unwritten.mismatch(count_all=True)
         stray = changed[far.by_row > 0] if far else changed[:0]
-        return Compared(comparison, comparison.got_rows, comparison.mismatch(np.inf), stray)
+        return Compared(comparison, comparison.got_rows, comparison.mismatch(count_all=True), stray)
 
     def _two_way(self, name: str, compared: Compared) -> Finding:
         finding, failed = self.failure(name, compared, "tolerance"), bool(compared.stray.size)

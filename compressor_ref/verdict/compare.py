@@ -11,7 +11,8 @@ from ..base.dtypes import FLOAT32, Array, DType, Rows, widen
 from ..bounds.limits import Limit, ProductLimit
 from ..bounds.rounding import TAU, half_ulp, overflow_threshold
 
-MOST_WRONG_BLOCKS = 4  # a million values show the pattern of a failure; counting on would only keep the user waiting
+# So many wrong values, or blocks with any, show the pattern of a failure. Counting on would only keep the user waiting.
+MOST_WRONG_VALUES, MOST_WRONG_BLOCKS = 2**16, 4
 
 
 class Mismatch(NamedTuple):
@@ -65,7 +66,7 @@ class Comparison:
         return allowed if self.precision == FLOAT32 else allowed + half_ulp(expected, self.precision) * (expected != 0)
 
     @np.errstate(all="ignore")
-    def mismatch(self, most_wrong_blocks: float = MOST_WRONG_BLOCKS) -> Mismatch | None:
+    def mismatch(self, count_all: bool = False) -> Mismatch | None:
         by_row, by_column = np.zeros(len(self.rows), int), np.zeros(self.expected.shape[1], int)
         worst, wrong_blocks = (1.0, 0.0, 0, 0), 0
         with closing(map_blocks(self._surely_right, self.blocks())) as answers:
@@ -76,7 +77,7 @@ class Comparison:
                 by_column += np.count_nonzero(bad, axis=0)
                 worst = max(worst, self._worst(block, ratio), key=lambda each: each[:2])
                 wrong_blocks += 1
-                if wrong_blocks >= most_wrong_blocks:
+                if not count_all and (wrong_blocks == MOST_WRONG_BLOCKS or by_column.sum() > MOST_WRONG_VALUES):
                     by_row = by_row[: block.stop]
                     break
         if not wrong_blocks:
