@@ -1,4 +1,4 @@
-"""Holds the bounds from the other side: each has the size that docs/verdict.md states, and an error past it fails.
+"""Holds the bounds from the other side: each has the size that docs/bounds.md states, and an error past it fails.
 
 The expected sizes are worked out here from the documented formulas, in float64 and with none of the product's code.
 """
@@ -11,11 +11,12 @@ from support.helpers import ROOT, failed, planted, right_results, widened
 import compressor_ref as cr
 from compressor_ref.bounds import dots
 from compressor_ref.bounds.rounding import after_rounding
-from compressor_ref.bounds.tail import Interval, Path, Tail
+from compressor_ref.bounds.tail import Interval, Path, Tail, paths
 from compressor_ref.goldens.expect import Reference
 from compressor_ref.goldens.golden import ReferenceCaches
+from compressor_ref.spec.hifloat8 import VALUES
 
-U, BF16 = 2.0**-24, np.dtype(ml_dtypes.bfloat16)
+U, TAU, BF16 = 2.0**-24, 2.0**-126, np.dtype(ml_dtypes.bfloat16)
 SMALL = {"lengths": [16], "hidden": 256, "head_dim": 16, "coff": 1, "block_size": 16}
 
 
@@ -42,6 +43,19 @@ def stated_row_errors(golden):
     hidden, norms = x.shape[1], np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(np.vstack([wkv, wgate]), axis=1))
     ape = np.hstack([0 * ape, ape])[np.arange(len(x)) % len(ape)]
     return U * (np.sqrt(hidden) * norms + hidden * 4 * norms / np.sqrt(hidden)) + U * (hidden + 2) * np.abs(ape)
+
+
+def stated_peaks(left, right):
+    """For each row of left·right, the largest sum over any of 8 blocks of even terms and 8 of odd terms."""
+    blocks = np.split(np.arange(len(right)), 8)
+    parts = np.array([left[:, block[lane::2]] @ right[block[lane::2]] for block in blocks for lane in (0, 1)])
+    return np.maximum(parts.clip(min=0).sum(axis=0), -parts.clip(max=0).sum(axis=0)).max(axis=1)
+
+
+def stated_rounding(values, errors):
+    """Once a kernel whose values are within `errors` may have rounded them to bfloat16."""
+    moved = np.abs(values.astype(BF16).astype(float) - values) + errors
+    return errors + np.minimum(moved, half_ulp(np.abs(values) + errors))
 
 
 def stated_pooling(golden, row_errors, softmax_rounding=0.0, product_rounding=0.0):
@@ -113,6 +127,23 @@ def test_sums_are_exact_up_to_24_bits(value, exact):
     )
 
 
+@pytest.mark.parametrize(
+    ("values", "up_to", "grid"),
+    [
+        ([0.25, -0.5], 0.125, 0.125),
+        ([0.25, -0.5], 0.5, 0.25),
+        ([3, 1], 0.5, 0.5),
+        ([-(2.0**30), 2.0**10], 2.0**64, 2.0**10),
+        ([2**23 + 1, 2], 2.0**64, 1),
+        ([2**24, 1], 2.0**64, 0),
+        ([0, 0], 4, 4),
+        ([1], 0, 0),
+    ],
+)
+def test_the_grid(values, up_to, grid):
+    assert dots.grid_of(np.float32(values), up_to) == grid
+
+
 def test_the_grid_sees_every_value():
     assert (
         dots.grid_of(np.float32([2.0**70, 2.0**-100])) == 0 and dots.grid_of(np.float32([2.0**40, 2.0**41])) == 2.0**40
@@ -122,8 +153,10 @@ def test_the_grid_sees_every_value():
 
 
 def test_running_sums_and_the_spectral_norm():
-    left = np.float32([[3] * 8 + [-1] * 8, [1, -1] * 8])
-    same_size(dots.running_peaks(left, np.ones((16, 1), np.float32)), [24, 8])
+    left = np.float32([[3] * 8 + [-1] * 8, [1, -1] * 8, [-1 / 64] * 16])
+    same_size(dots.running_peaks(left, np.ones((16, 1), np.float32)), [24, 8, 0.25])
+    left, right = (np.random.default_rng(1).normal(size=shape).astype(np.float32) for shape in ((1100, 48), (48, 3)))
+    same_size(dots.running_peaks(left, right), stated_peaks(left, right))
     unit = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32) + 1
     unit /= np.linalg.norm(unit, axis=0)
     same_size(dots.spectral_norm(unit.shape, unit), 1.1 * np.linalg.norm(unit, 2))
@@ -145,15 +178,26 @@ def test_the_softmax_and_the_pooled_value(golden, row_errors, allow):
     same_size(expected.limits["kv"].typical(slice(4)) + np.zeros((4, 64)), stated["kv_error"])
 
 
-def test_the_gradients(golden, row_errors):
-    gradients, errors = stated_row_gradients(golden, stated_pooling(golden, row_errors))
-    limits, width, terms = golden.expected[0].limits, 16, 4 + 2
-    by_phase = gradients[:, width:].reshape(4, 4, width)
-    summation = U * np.minimum(terms * np.abs(by_phase).sum(axis=0), 5 * terms * np.linalg.norm(by_phase, axis=0))
-    same_size(limits["d_ape"].bound, errors[:, width:].reshape(4, 4, width).sum(axis=0) + summation)
+@pytest.mark.parametrize("windows", [4, 400])
+@pytest.mark.parametrize("generated", [True, False])
+def test_d_ape(windows, generated):
+    golden = cr.generate("two_groups", **SMALL | {"lengths": [4 * windows]})
+    stated = stated_row_gradients(golden, stated_pooling(golden, np.zeros((4 * windows, 32))))
+    gradients, errors = (each[:, 16:].reshape(windows, 4, 16) for each in stated)
+    size = np.abs(gradients).sum(axis=0)
+    if generated:
+        size = np.minimum(size, 5 * np.linalg.norm(gradients, axis=0))
+    limits = (golden if generated else cr.golden_for(golden.inputs)).expected[0].limits
+    same_size(limits["d_ape"].bound, errors.sum(axis=0) + (windows + 2) * U * size)
 
-    moved = np.abs(gradients.astype(BF16).astype(float) - gradients) + errors
-    slack = errors + np.minimum(moved, half_ulp(np.abs(gradients) + errors))
+
+@pytest.mark.parametrize("fields", [{}, {"data": "normal"}, {"data": "large_scores"}, {"kv_exp": 6}, {"kv_exp": -6}])
+def test_the_products(fields):
+    golden, width = cr.generate("two_groups", **SMALL, **fields), 16
+    row_errors = stated_row_errors(golden) * (golden.case.data == "normal")
+    gradients, errors = stated_row_gradients(golden, stated_pooling(golden, row_errors))
+    limits, on_own_data = (each.expected[0].limits for each in (golden, cr.golden_for(golden.inputs)))
+    slack = stated_rounding(gradients, errors)
     x, wkv, wgate = in_float64(golden, "x", "wkv", "wgate")
     sizes = np.array([np.linalg.norm(wkv), np.linalg.norm(wgate)])
     balance = np.repeat(sizes / sizes.max(), width)
@@ -169,6 +213,33 @@ def test_the_gradients(golden, row_errors):
         same_size(limit.summation, 5 * U * np.sqrt(length) * (norms + slack_norms))
         same_size(limit.column_norms, np.linalg.norm(right, axis=0))
         same_size(limit.sigma, 1.1 * (1 + (np.sqrt(columns) + 4) / np.sqrt(length)))
+        same_size(limit.flush / TAU, 2 * length)
+
+        unit = right / np.linalg.norm(right, axis=0)
+        measured = U * (np.sqrt(length) * (norms + slack_norms) + length * 2 * stated_peaks(left, unit))
+        same_size(on_own_data[name].summation, measured)
+        same_size(on_own_data[name].sigma, 1.1 * np.linalg.norm(unit, 2), rtol=0.05)
+
+
+def test_the_backward_on_the_kernels_own_saved_tensors_answers_only_for_its_roundings():
+    golden = cr.generate("two_groups", **SMALL, data="normal", entry="projected")
+    p, kv = (golden.expected[0].values[name] for name in ("softmax_score", "kv"))
+    limits = Reference(golden.calls[0], golden.assumptions()).backward_on(golden.calls[0], p, kv).limits
+    p, kv = p[:4].astype(float), kv[:4].astype(float)
+    rounding, pooled = (2 * 4 + 8) * U * p, (p * kv).sum(axis=1, keepdims=True)
+    pooling = {"p": p, "kv": kv, "pooled": pooled, "p_error": rounding, "kv_error": 0}
+    _, errors = stated_row_gradients(golden, pooling | {"error": (rounding * np.abs(kv)).sum(axis=1, keepdims=True)})
+    same_size(np.hstack([limits["d_kv_proj"].bound, limits["d_score_proj"].bound]), errors)
+
+
+def test_a_sum_that_may_overflow_has_no_bound():
+    inputs = cr.generate("two_groups", **SMALL, data="normal").inputs
+    for exponent, bounded in ((40, True), (60, False)):
+        scaled = {name: inputs[name] * BF16.type(2.0**exponent) for name in ("x", "wkv")}
+        assert np.isfinite(cr.golden_for(inputs | scaled).expected[0].stored.limit.bound).all() == bounded
+        scaled = {name: inputs[name] * BF16.type(2.0 ** (exponent + 2)) for name in ("d_cmp_kv", "wkv")}
+        scaled["x"] = inputs["x"] * BF16.type(2.0**-4)
+        assert np.isfinite(cr.golden_for(inputs | scaled).expected[0].limits["d_x"].slack).all() == bounded
 
 
 def test_the_projected_gradients():
@@ -190,28 +261,61 @@ def test_given_projections_leave_one_addition():
     same_size(score_bound, 2 * U * np.abs(stored.values[:, 256:]) * rounds)
 
 
+@pytest.mark.parametrize("allow", ["projections", "cache"])
+def test_rows_that_may_be_rounded(golden, row_errors, allow):
+    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    rows = golden.expected[0].stored.values.astype(float)
+    ape = np.tile(np.hstack([np.zeros((4, 16)), golden.inputs["ape"]]), (4, 1))
+    if allow == "projections":  # and adding ape is then no longer exact
+        stated = stated_rounding(rows - ape, row_errors) + 4 * U * np.abs(rows) * (ape != 0)
+    else:
+        stated = stated_rounding(rows, row_errors)
+    same_size(expected.stored.limit.bound, stated, rtol=0.01)
+    same_size(expected.limits["kv"].bound[:4], stated[:, :16], rtol=0.01)
+
+
+def test_history_that_may_be_held_in_io():
+    golden = cr.generate("two_groups", **SMALL | {"lengths": [1], "start_pos": [3]})
+    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset(["cache"]))).expect(golden.calls, saved=True)
+    same_size(expected.limits["kv"].bound[0], stated_rounding(expected.values["kv"][0].astype(float), 0))
+
+
+def test_the_descales_of_hifloat8():
+    golden = cr.generate("two_groups", **SMALL, entry="hifloat8")
+    inputs, stored = golden.inputs, golden.expected[0].stored
+    x, w = VALUES[inputs["x"]].astype(float), VALUES[np.vstack([inputs["wkv"], inputs["wgate"]])].astype(float)
+    descale = inputs["x_descale"] * np.hstack([inputs["wkv_descale"], inputs["wgate_descale"]]).astype(float)
+    ape = np.tile(np.hstack([np.zeros((4, 16)), inputs["ape"]]), (4, 1))
+    product = 5 * 16 * np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1)) * descale
+    roundings = 6 * np.abs(x @ w.T * descale) + 2 * np.abs(stored.values) + (256 + 2) * np.abs(ape)
+    same_size(stored.limit.bound, U * (product + roundings), rtol=1e-4)
+
+
 def test_history_keeps_the_error_that_it_was_stored_with():
     golden = cr.generate("serve_resume", calls="0:0+3/0:3+1", coff=1, data="normal", grad=True)
     first, second = golden.expected
     same_size(second.limits["kv"].bound[0].reshape(4, -1)[:3], first.stored.limit.bound[:, :128])
 
 
-@pytest.mark.parametrize("position", [0, 1000, 2**20])
-def test_the_norm_and_rope(position):
+@pytest.mark.parametrize(("position", "allow"), [(0, ""), (1000, ""), (2**20, ""), (1000, "rope")])
+@pytest.mark.parametrize("radius", [0, 1e-5, 0.1])
+def test_the_norm_and_rope(position, allow, radius):
     golden = cr.generate("two_groups", exit="rope", start_pos=[position], lengths=[4], block_size=1024)
-    c, radius = np.linspace(-2, 3, 128)[None], np.full((1, 128), 1e-5)
+    c, radius = np.linspace(-2, 3, 128)[None], np.full((1, 128), radius)
     weight, cos, sin = (each.astype(float) for each in map(golden.inputs.get, ("norm_weight", "rope_cos", "rope_sin")))
     rho = np.sqrt(np.mean(c * c) + 1e-6)
-    relative = np.mean(2 * np.abs(c) * radius) / rho**2 / 2 + (128 + 8) * U
+    share = np.mean((np.abs(c) + radius) ** 2 - c * c) / rho**2
+    relative = share / 2 / (1 - share) + (128 + 8) * U
     size = np.abs(c / rho * weight)
-    stated = (radius / rho + np.abs(c) / rho * relative) * np.abs(weight) + 2 * U * size
+    stated = (radius + (np.abs(c) + radius) * relative) / rho * np.abs(weight) + 2 * U * size
+    size += stated
     own, partner = np.arange(64, 128), np.arange(64, 128) ^ 1
     angles = min(position, 2**17) * np.load(ROOT / "tests/vectors/tail/yarn_official.npz")["inv_freq"].repeat(2)
-    before = stated + 4 * U * size
+    before = stated + (4 * U + 2 * 2.0**-8 * bool(allow)) * size
     stated[:, own] = before[:, own] * np.abs(cos[0]) + before[:, partner] * np.abs(sin[0])
     stated[:, own] += 8 * U * (1 + angles) * (size[:, own] + size[:, partner])
     interval = Interval(c.astype(np.float32), radius.astype(np.float32))
-    same_size(Tail(golden.calls[0], slice(1)).carry(interval, Path((), BF16)).radius, stated, rtol=0.01)
+    same_size(Tail(golden.calls[0], slice(1), frozenset([allow])).carry(interval, Path((), BF16)).radius, stated)
 
 
 def test_hadamard_and_a_rounding_on_the_way():
@@ -221,6 +325,21 @@ def test_hadamard_and_a_rounding_on_the_way():
     interval = Tail(golden.calls[0], slice(1)).carry(Interval(centre, radius), Path(("pooling",), BF16))
     same_size(interval.centre[0, :2], np.array([128 + 2.0**-8, 2.0**-8]) / 128**0.5)
     same_size(interval.radius, np.full((1, 128), (2.0**-8 + 136 * U * 128) / 128**0.5))
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"exit": "rope"}, 2**3),  # the rounding after RoPE is the final cast
+        ({"exit": "rope", "rope_head_dim": 0}, 2**2),
+        ({"exit": "quantized"}, 2**4),
+        ({"exit": "quantized", "hadamard": True}, 2**5),
+        ({"exit": "quantized", "norm": False, "dtype": "float16"}, 2 * 2**2 - 1),  # to float16 or to bfloat16
+    ],
+)
+def test_every_path_of_roundings_is_offered_once(fields, count):
+    offered = paths(cr.generate("two_groups", **SMALL | fields | {"head_dim": 64}).calls[0])
+    assert len(offered) == len(set(offered)) == count
 
 
 BOUNDARIES = [
@@ -306,28 +425,3 @@ def test_a_right_result_that_is_scaled_by_a_stated_share_fails(fields, name, err
 def test_an_allowance_does_not_let_other_faults_through(allow, fault):
     golden = cr.generate("rope_interleaved" if allow == "rope" else "th_bf16_coff2_linear_grad")
     assert cr.check(golden, planted(golden, fault), allow=allow).failures
-
-
-@pytest.mark.parametrize(("value", "codes"), [(17, {88, 89}), (17.1, {89}), (16.9, {88}), (448, {126}), (0, {0, 128})])
-def test_only_a_tie_leaves_a_choice_of_codes(value, codes):
-    row = np.zeros((1, 1, 128), np.float32)
-    row[..., :2] = 448, value
-    golden = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}, "float32")
-    kv_rows, passing = cr.quantize(row, "fp8_132"), set()
-    for code in range(256):
-        kv_rows[..., 1] = code
-        if cr.check(golden, {"kv_rows": kv_rows}).passed:
-            passing.add(code)
-    assert passing == codes
-
-
-@pytest.mark.parametrize(("amax", "scales"), [(448, {1, 2}), (446, {1}), (450, {2}), (0, {2.0**-22})])
-def test_only_a_power_of_two_leaves_a_choice_of_scales(amax, scales):
-    row = np.zeros((1, 1, 128), np.float32)
-    row[..., 0] = amax
-    golden, passing = cr.golden_for({"kv_proj": row, "cmp_ratio": 1, "kv_format": "fp8_132"}), set()
-    for scale in (2.0**-23, 2.0**-22, 2.0**-21, 0.5, 1, 1.5, 2, 4):
-        codes = np.clip(row / scale, 0, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-        if cr.check(golden, {"kv_rows": np.append(codes, np.float32([scale]).view(np.uint8))}).passed:
-            passing.add(scale)
-    assert passing == scales

@@ -1,1 +1,1 @@
-"""How far a correct kernel can be from the specification, step by step. docs/verdict.md has the formulas."""
+"""How far a correct kernel can be from the specification, step by step. docs/bounds.md has the formulas."""
