@@ -11,13 +11,18 @@ from pathlib import Path
 import pytest
 from support.helpers import ROOT
 
+from compressor_ref.backend.engine_inputs import ENGINE_INPUTS
 from compressor_ref.bounds.assumptions import ALLOWANCES
 from compressor_ref.cases.catalogue import CATALOGUE, TAGS
 from compressor_ref.cases.fields import FIELDS
+from compressor_ref.cases.models import MODELS
+from compressor_ref.cases.targets import TARGETS
 from compressor_ref.faults import FAULTS
+from compressor_ref.operator.tensors import KV_FORMATS
+from compressor_ref.testing import cases
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STACKS = {"torch": find_spec("torch"), "jax": find_spec("jax"), "g++": shutil.which("g++")}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+STACKS = {name: find_spec(name) for name in ("torch", "jax", "triton")} | {"g++": shutil.which("g++")}
 
 
 def to_four_places(lines):
@@ -56,15 +61,25 @@ def test_links(page):
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
 
 
-@pytest.mark.parametrize(("page", "names"), [("cases.md", (*FIELDS, *TAGS)), ("verdict.md", ALLOWANCES)])
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("cases.md", (*FIELDS, *TAGS)),
+        ("verdict.md", ALLOWANCES),
+        ("operator.md", (*KV_FORMATS, *MODELS)),
+        ("serving.md", ENGINE_INPUTS),
+        ("ascend.md", TARGETS),
+    ],
+)
 def test_nothing_is_left_out(page, names):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-def test_the_readme_counts_right():
+def test_the_counts_are_right():
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     assert f"{len(CATALOGUE)} cases" in text and f"{len(FAULTS)} known faults" in text
+    assert f"the {len(cases())} cases" in (ROOT / "docs/cases.md").read_text(encoding="utf-8")
