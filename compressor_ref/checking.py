@@ -8,9 +8,10 @@ from .diagnosis.causes import Diagnosis
 from .goldens.golden import Golden
 from .operator.tensors import RESULT_ORDER
 from .report.report import Report
-from .verdict.finding import Finding
-from .verdict.judge import CallJudge, Judge
+from .verdict.call_judge import CallJudge
+from .verdict.judge import judge_calls
 from .verdict.method import Method
+from .verdict.submission import Submission
 
 
 def check(
@@ -30,32 +31,33 @@ def check(
 
 
 def report_on(golden: Golden, outputs: Mapping[str, Any], method: Method, diagnosed: bool = True) -> Report:
-    judge = Judge(golden, outputs, method)
+    submission = Submission(golden, outputs, method)
     if method.rule == "cann":
         from .verdict.cann import CannJudge
 
-        findings = judge.findings(CannJudge)
+        findings, evidence = judge_calls(submission, CannJudge)
     else:
-        findings = judge.findings(CallJudge)
+        findings, evidence = judge_calls(submission, CallJudge)
     if not any(finding.values or finding.failed for finding in findings):  # right shapes alone are no pass
         findings = [replace(finding, status="not_checked") for finding in findings]
-    extra = tuple(
-        name for name in RESULT_ORDER if name in judge.given and name not in (*judge.due, *golden.calls[0].inputs)
-    )
+    known = {*submission.due, *golden.calls[0].inputs}
+    extra = tuple(name for name in RESULT_ORDER if name in submission.given - known)
     report = Report(golden.name, golden.label, golden.path, len(golden.calls), method, tuple(findings), extra=extra)
-    if judge.evidence is None or not diagnosed:
+    if evidence is None or not diagnosed:
         return report
-    ids = tuple(golden.calls[judge.evidence.call].inputs["sequence_ids"][:16].tolist())
-    return replace(report, diagnosis=_diagnosis(judge, findings, outputs), sequence_ids=ids)
-
-
-def _diagnosis(judge: Judge, findings: list[Finding], outputs: Mapping[str, Any]) -> Diagnosis:
     from .diagnosis.diagnose import diagnose  # a passing check need not load the faults
 
-    if judge.method.rule == "bounds":
-        return diagnose(judge, findings)
-    # CANN's rule fails some correct kernels, which any fault without an effect would reproduce.
-    by_bounds = report_on(judge.golden, outputs, Method(judge.method.only))
-    if by_bounds.passed:
+    if method.rule == "cann":
+        diagnosis = _diagnosis_by_bounds(golden, outputs, method)
+    else:
+        diagnosis = diagnose(submission, findings, evidence)
+    ids = tuple(golden.calls[evidence.call].inputs["sequence_ids"][:16].tolist())
+    return replace(report, diagnosis=diagnosis, sequence_ids=ids)
+
+
+def _diagnosis_by_bounds(golden: Golden, outputs: Mapping[str, Any], method: Method) -> Diagnosis:
+    """CANN's rule fails some correct kernels, which any fault without an effect would reproduce."""
+    report = report_on(golden, outputs, Method(method.only))
+    if report.passed:
         return Diagnosis(notes=("it passes the derived bounds",), symptom="CANN's rule alone fails it")
-    return by_bounds.diagnosis
+    return report.diagnosis

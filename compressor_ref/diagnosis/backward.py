@@ -14,7 +14,7 @@ from ..operator.call import Call
 from ..operator.pieces import backward_excerpt
 from ..operator.tensors import RESULT_SETS, RESULTS
 from ..spec.compressor import Backward, Parameters
-from ..verdict.judge import Compared, Evidence
+from ..verdict.evidence import Compared, Evidence
 from .samples import Sample, explains, some_columns, wrong_then_right
 
 HIDDEN_COLUMNS = 64

@@ -12,8 +12,9 @@ from ..faults.fault import NO_FAULT, Fault, Faulty, FaultyNormRope, together
 from ..faults.gradients import BACKWARD_STEPS
 from ..faults.quantize import PLACING_STEPS
 from ..operator.tensors import RESULTS
+from ..verdict.evidence import Compared, ComparedBytes, Evidence
 from ..verdict.finding import Finding
-from ..verdict.judge import Compared, ComparedBytes, Judge
+from ..verdict.submission import Submission
 from . import formats, symptoms
 from .backward import BackwardProbes
 from .causes import Diagnosis, NamedFault
@@ -23,15 +24,14 @@ from .tail import TailProbes
 
 
 @np.errstate(all="ignore")
-def diagnose(judge: Judge, findings: Sequence[Finding]) -> Diagnosis:
-    return _Failure(judge, findings).diagnosis()
+def diagnose(submission: Submission, findings: Sequence[Finding], evidence: Evidence) -> Diagnosis:
+    return _Failure(submission, findings, evidence).diagnosis()
 
 
 class _Failure:
-    def __init__(self, judge: Judge, findings: Sequence[Finding]) -> None:
-        assert judge.evidence is not None
-        self.evidence, self.allow = judge.evidence, judge.method.allow
-        self.call, self.results = judge.golden.calls[self.evidence.call], judge.results[self.evidence.call]
+    def __init__(self, submission: Submission, findings: Sequence[Finding], evidence: Evidence) -> None:
+        self.evidence, self.allow = evidence, submission.method.allow
+        self.call, self.results = submission.golden.calls[evidence.call], submission.results[evidence.call]
         self.findings = {finding.name: finding for finding in findings if finding.call == self.evidence.call}
         self.passed = [name for name, finding in self.findings.items() if finding.status in ("pass", "inconclusive")]
         self.wrong = [name for name in RESULTS if name in self.evidence.wrong]  # the earliest stage first

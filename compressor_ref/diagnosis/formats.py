@@ -11,7 +11,7 @@ from ..base.tensors import LazyTensor
 from ..bounds.tail import Interval
 from ..operator.call import Call
 from ..spec.quantize import FORMATS, Quantizer
-from ..verdict.judge import Evidence
+from ..verdict.evidence import Evidence
 from ..verdict.results import MismatchError, read_table, rows_in
 from .pages import AGREEMENT, PageProbes
 from .samples import a_few

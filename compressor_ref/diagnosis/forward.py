@@ -11,7 +11,7 @@ from ..faults.fault import OUT_OF_BOUNDS, Fault
 from ..goldens.golden import as_table
 from ..operator.call import Call
 from ..operator.tensors import RESULTS, STATE_CACHE
-from ..verdict.judge import Compared, Evidence
+from ..verdict.evidence import Compared, Evidence
 from .samples import Sample, a_few, explains, some_columns, wrong_then_right
 from .windows import Columns, Trial
 

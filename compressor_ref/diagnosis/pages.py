@@ -6,7 +6,7 @@ from ..base.dtypes import Array
 from ..goldens.golden import as_table
 from ..operator.call import Call
 from ..spec.quantize import Quantizer
-from ..verdict.judge import ComparedBytes, Evidence
+from ..verdict.evidence import ComparedBytes, Evidence
 from ..verdict.kv_cache import addresses
 
 AGREEMENT = 0.9  # correct kernels differ in a few codes of a hundred

@@ -11,7 +11,7 @@ from ..goldens.golden import Expected, as_table
 from ..operator.call import Call
 from ..operator.tensors import RESULTS, STATE_CACHE
 from ..verdict.compare import Comparison, Mismatch
-from ..verdict.judge import Compared, ComparedBytes, Evidence
+from ..verdict.evidence import Compared, ComparedBytes, Evidence
 from ..verdict.kv_cache import read_cache
 from ..verdict.locate import last_axis, uses_history, wrong_columns
 from .samples import a_few, constant

@@ -13,7 +13,7 @@ from ..faults.fault import NO_FAULT, OUT_OF_BOUNDS, Fault
 from ..operator.call import Call
 from ..spec.quantize import BF16, E2M1, Quantizer
 from ..verdict.compare import excess
-from ..verdict.judge import Compared, ComparedBytes, Evidence
+from ..verdict.evidence import Compared, ComparedBytes, Evidence
 from .samples import FEWEST_WRONG, UNEXPLAINED, a_few, constant
 from .windows import Columns, Trial
 

@@ -14,9 +14,9 @@ from ..goldens.golden import Golden
 from ..operator.keys import split_key
 from ..operator.tensors import RESULT_SETS, RESULTS
 from ..report.report import Report
-from ..verdict.judge import NothingToCheckError
 from ..verdict.method import Method
 from ..verdict.results import MismatchError, names_to_report, read_table, rows_in
+from ..verdict.submission import NothingToCheckError
 from .hosts import Host
 from .reply import Trouble
 

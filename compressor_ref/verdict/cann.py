@@ -13,9 +13,10 @@ from ..operator.call import Call
 from ..operator.execute import run_backward, run_forward
 from ..operator.tensors import BYTE_RESULTS, RESULT_SETS, RESULTS, STATE_CACHE
 from ..spec.compressor import Compressor, Parameters
+from .call_judge import CallJudge, describe_pass
 from .compare import Comparison
+from .evidence import Compared
 from .finding import Finding
-from .judge import CallJudge, Compared, describe_pass
 from .state_cache import split_cache
 
 OUTLIERS = 0.005  # the share of a tensor's valid elements that may be out of tolerance
@@ -71,7 +72,7 @@ class CannJudge(CallJudge):
     @cached_property
     def _is_backward_flow(self) -> bool:
         """The backward's test judges the forward's outputs its own way too, all but the cache."""
-        return any(due and RESULTS[name].part != "forward" for name, due in self.judge.due.items())
+        return any(due and RESULTS[name].part != "forward" for name, due in self.submission.due.items())
 
     def judge_table(self, name: str, got: Array) -> Finding:
         if name in BYTE_RESULTS:
@@ -125,7 +126,7 @@ class CannJudge(CallJudge):
 
     @cached_property
     def _forward(self) -> list[dict[str, Array]]:
-        cache = self.judge.caches.before(self.index, STATE_CACHE)
+        cache = self.submission.caches.before(self.index, STATE_CACHE)
         return [run_forward(call, call.parameters(), cache, True, in_place=False) for call in self._benchmark_and_truth]
 
     @cached_property
