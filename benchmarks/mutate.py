@@ -98,7 +98,7 @@ def _replacements(node, kinds):
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub | ast.Mult | ast.Div):
         changed += [node.left, node.right]  # an operand is forgotten
     if isinstance(node, ast.Compare):
-        changed += [_with(node, ops=[other()]) for other in COMPARISONS.get(type(node.ops[0]), [])]
+        changed += [_with(node, ops=[other(), *node.ops[1:]]) for other in COMPARISONS.get(type(node.ops[0]), [])]
     if isinstance(node, ast.UnaryOp):
         changed.append(node.operand)
     if isinstance(node, ast.Constant) and type(node.value) in (int, float):

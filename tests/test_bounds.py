@@ -12,6 +12,7 @@ import compressor_ref as cr
 from compressor_ref.bounds import dots
 from compressor_ref.bounds.rounding import after_rounding
 from compressor_ref.bounds.tail import Interval, Path, Tail, paths
+from compressor_ref.bounds.weights import WeightNorms
 from compressor_ref.goldens.expect import Reference
 from compressor_ref.goldens.golden import ReferenceCaches
 from compressor_ref.spec.hifloat8 import VALUES
@@ -73,6 +74,8 @@ def stated_pooling(golden, row_errors, softmax_rounding=0.0, product_rounding=0.
     pooled, eps = total(p * kv), score_error + 4 * U * (np.abs(s) + np.abs(top) + 4)
     h = p * np.exp(eps + total(p * eps))
     drift = h * (eps + total(h * eps))
+    h = np.minimum(h, 1)
+    drift = np.minimum(drift, h)
     drift = np.minimum(drift, total(drift) - drift)
     common = np.minimum(2 * U * (np.abs(top) + np.log(rows)), 2 * (total(h) - h.max(axis=1, keepdims=True)))
     rounding = h * ((2 * rows + 8) * U + common + softmax_rounding)
@@ -144,6 +147,31 @@ def test_the_grid(values, up_to, grid):
     assert dots.grid_of(np.float32(values), up_to) == grid
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "ape", "exact"),
+    [
+        ([1, 4093], [1, 4093], [0, -4000], True),
+        ([1, 4099], [1, 4093], [0, 0], False),  # the largest token and the largest row of weights count
+        ([1, 4093], [1, 4093], [0, -(2**16)], False),  # and so does ape, whatever its sign
+        ([1, 4093], [1, 4093], [0, 0.5], False),
+    ],
+)
+def test_the_largest_sum_decides_whether_scores_are_exact(x, w, ape, exact):
+    x, w = np.float32(x)[:, None], np.float32(w)[:, None]
+    inputs = {"x": x, "wkv": 0 * w, "wgate": w, "ape": np.float32([ape]), "cmp_ratio": 1, "cu_seqlens": [0, 2]}
+    cache = {"state_cache": np.ones((2, 4, 4), np.float32), "state_block_table": [[1]]}
+    assert cr.golden_for(inputs | cache, "float32").expected[0].stored.limit.exact == exact
+
+
+def test_the_norms_of_weights_that_take_several_blocks():
+    w = np.random.default_rng(2).normal(size=(512, 4096)).astype(np.float32)
+    w[:256], w[-1] = np.rint(w[:256]), 0
+    norms = WeightNorms(w)
+    same_size(norms.rows, np.linalg.norm(w, axis=1))
+    same_size(norms.balanced_columns, np.linalg.norm(w / norms.by_row[:, None], axis=0))
+    assert norms.grids.tolist() == [1, 0]
+
+
 def test_the_grid_sees_every_value():
     assert (
         dots.grid_of(np.float32([2.0**70, 2.0**-100])) == 0 and dots.grid_of(np.float32([2.0**40, 2.0**41])) == 2.0**40
@@ -164,9 +192,47 @@ def test_running_sums_and_the_spectral_norm():
 
 
 def test_one_more_rounding():
-    values = np.float32([1 + 2.0**-10, 1 + 2.0**-8, 3.4e38, -np.inf])
+    values = np.float32([1 + 2.0**-10, 1 + 2.0**-8, -3.4e38, -np.inf])
     errors = after_rounding(values, np.float32([2.0**-12, 2.0**-12, 0, 0]), BF16)
     np.testing.assert_array_equal(errors, [2.0**-10 + 2.0**-11, 2.0**-8 + 2.0**-12, np.nan, 0])
+    among_subnormals = after_rounding(np.float32([2.0**-23 + 2.0**-25]), np.float32([2.0**-30]), np.dtype("float16"))
+    assert among_subnormals.tolist() == [2.0**-25 + 2.0**-30]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"data": "normal", "score_exp": 3, "hidden": 16384},  # the scores' errors are no longer tiny beside 1
+        {"score_exp": 4},  # one weight is near 1, which leaves logsumexp little to round
+    ],
+)
+def test_a_softmax_that_is_far_from_flat(fields):
+    golden = cr.generate("two_groups", **SMALL | fields)
+    stated = stated_pooling(golden, stated_row_errors(golden) * (golden.case.data == "normal"))
+    telling = stated["p"].min(axis=1, keepdims=True) > 2.0**-100  # the formula leaves out underflow
+    off = np.abs(golden.expected[0].limits["cmp_kv"].bound[:4, None] - stated["error"])
+    assert telling.mean() > 0.5
+    # In float32, the weight of the rows below the top is known only to 2u.
+    assert (off <= 0.01 * stated["error"] + 4 * U * np.abs(stated["pooled"]))[telling].all()
+
+
+def test_a_masked_row_has_no_error():
+    golden = cr.generate("two_groups", **SMALL | {"lengths": [4], "coff": 2}, data="normal")
+    limits = golden.expected[0].limits
+    assert (limits["softmax_score"].bound[0].reshape(8, 16)[0::2] <= 4 * TAU).all()
+    assert not limits["kv"].bound[0].reshape(8, 16)[0::2].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "allow", "stated"),
+    [("bfloat16", "", 2 * 4 * TAU), ("float16", "products", 4 * 2.0**-25), ("float16", "softmax", 2 * 4 * TAU)],
+)
+def test_a_pooled_zero_may_be_off_by_what_is_flushed(dtype, allow, stated):
+    zeros = np.zeros((1, 4, 1), np.float32)
+    golden = cr.golden_for({"kv_proj": zeros, "score_proj": np.float32([[[0], [0], [0], [-999]]])}, dtype)
+    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    same_size(expected.limits["cmp_kv"].bound / stated, [[1]])
+    same_size(expected.limits["softmax_score"].bound[0, 3] / (2.0**-25 if allow == "softmax" else 2 * TAU), 1)
 
 
 @pytest.mark.parametrize("allow", ["", "softmax", "products"])
@@ -316,6 +382,12 @@ def test_the_norm_and_rope(position, allow, radius):
     stated[:, own] += 8 * U * (1 + angles) * (size[:, own] + size[:, partner])
     interval = Interval(c.astype(np.float32), radius.astype(np.float32))
     same_size(Tail(golden.calls[0], slice(1), frozenset([allow])).carry(interval, Path((), BF16)).radius, stated)
+
+
+def test_the_norm_of_a_row_that_may_be_zero_has_no_bound():
+    tail = Tail(cr.generate("two_groups", exit="rope").calls[0], slice(2))
+    interval = Interval(np.ones((2, 128), np.float32), np.float32([[0.4], [0.5]]).repeat(128, axis=1))
+    assert np.isnan(tail.carry(interval, Path((), BF16)).radius).all(axis=1).tolist() == [False, True]
 
 
 def test_hadamard_and_a_rounding_on_the_way():

@@ -1,6 +1,7 @@
 """The reference is right: against CANN's goldens, a naive twin, values worked by hand, and finite differences."""
 
 import warnings
+from dataclasses import replace
 from math import log
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.naive import naive
 
 import compressor_ref as cr
 from compressor_ref.goldens.make import golden_of
+from compressor_ref.spec.compressor import Compressor
 from compressor_ref.testing import edge_cases
 
 VECTORS = sorted(Path(__file__).with_name("vectors").glob("*.npz"))
@@ -120,6 +122,25 @@ def test_gradients_equal_finite_differences(coff, layout):
             slopes[index] = ((up - down) * inputs["d_cmp_kv"]).sum() / 2e-6
         assert np.abs(slopes).max() > 0.1
         np.testing.assert_allclose(got[f"d_{name}"], slopes, atol=1e-7, err_msg=name)
+
+
+def test_the_specification_runs_as_it_reads():
+    """A whole call at once, with NaN in its unused tokens, where the library hands it pieces of the used ones."""
+    golden = cr.generate("th_bf16_coff2_linear_grad")
+    (call,), expected = golden.calls, golden.expected[0].values
+    spec, batch, x = replace(call.spec, io=np.dtype("float32")), call.layout.batch, call.inputs["x"].copy()
+    x[batch[2].tokens.stop :] = np.nan
+    out = spec.forward(batch, x, call.parameters(), call.inputs["state_cache"].copy())
+    gradients = spec.backward(batch, x, call.parameters().w, call.inputs["d_cmp_kv"], out.softmax_score, out.kv)
+    np.testing.assert_allclose(out.cmp_kv, expected["cmp_kv"][:7], atol=1e-5)
+    np.testing.assert_allclose(gradients.d_x, expected["d_x"], atol=1e-5)
+    np.testing.assert_allclose(gradients.d_w, np.vstack([expected["d_wkv"], expected["d_wgate"]]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("policy", "stored"), [("needed", range(24, 30)), ("last", range(18, 30))])
+def test_what_a_ring_stores(policy, stored):
+    ring = Compressor(4, 2, 1, np.dtype("float32"), np.zeros(1, int), block_size=12, ring_policy=policy)
+    assert ring.stored(range(3, 30)) == stored and ring.stored(range(28, 30)) == range(28, 30)
 
 
 def test_long_sequences_are_the_same_in_pieces(monkeypatch):

@@ -23,7 +23,7 @@ def load(path: Path) -> Any:
             f"{path} is a PyTorch file, and torch is not installed; or use np.savez(path, **results)"
         ) from None
     if torch.__version__ < "2.6":  # its `<` compares versions
-        raise InputError(f"{path} is a PyTorch file, which only PyTorch 2.6 or later reads safely; or use np.savez")
+        raise InputError(f"{path} is a PyTorch file, and PyTorch before 2.6 may run code from one; or use np.savez")
     try:
         with torch.serialization.safe_globals(_plain_numpy()):
             return torch.load(path, map_location="cpu", weights_only=True)
