@@ -41,8 +41,9 @@ def wrong_bytes(quantizer: Quantizer, kv_rows: Array, interval: Interval) -> Wro
     wrong[:, quantized:] = ~(off <= radius[:, quantized:]) & ~np.isnan(radius[:, quantized:])
 
     centre, size, radius = (quantizer.blocks(each) for each in (interval.centre, size, radius))
+    indices = quantizer.blocks(codes).astype(np.intp)  # which each `take` would otherwise do again
     lowest, highest = (
-        edge.take(quantizer.blocks(codes)) * scales[:, :, None] for edge in _edges(quantizer.format.element)
+        edge.take(indices, mode="wrap") * scales[:, :, None] for edge in _edges(quantizer.format.element)
     )
     wrong[:, :quantized] = ((lowest > centre + radius) | (highest < centre - radius)).reshape(codes.shape)
 

@@ -91,14 +91,16 @@ class Comparison:
         got, expected, rows = self.take(block)
         if self.limit.exact and self.precision == FLOAT32:
             return bool((got == expected).all())
-        error = np.subtract(got, expected, dtype=FLOAT32)
+        got = widen(got)
+        error = got - expected
         np.abs(error, out=error)
         if isinstance(self.limit, ProductLimit) and self.limit.surely_admits(rows, error, by_column=False):
             return True
         if self.precision != FLOAT32:
-            error -= half_ulp(widen(got), self.precision)
+            cast = half_ulp(got, self.precision)
+            error -= np.minimum(cast, error, out=cast)  # several times as fast as a maximum with 0 afterwards
         if isinstance(self.limit, ProductLimit):
-            return self.limit.surely_admits(rows, np.maximum(error, 0, out=error), by_column=True)
+            return self.limit.surely_admits(rows, error, by_column=True)
         return bool((error <= self.limit.typical(rows)).all())
 
     def _worst(self, block: slice, ratio: Array) -> tuple[float, float, int, int]:

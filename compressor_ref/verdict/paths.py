@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.blocks import as_rows, blocks, map_blocks
-from ..base.dtypes import Array
+from ..base.dtypes import FLOAT32, Array
 from ..bounds.tail import Interval, Path, Tail
 from ..goldens.golden import Bounded
 from ..operator.call import Call
@@ -39,9 +39,13 @@ def best_path(
         return lambda path: (interval := tail.carry(start, path), count_wrong(chosen, interval))
 
     def on_all_rows(path: Path) -> Explanation:
-        parts = [every_row[block] for block in blocks(len(rows), call.spec.D)]
-        intervals, counts = zip(*map_blocks(lambda part: trial(part)(path), parts), strict=True)
-        return _explanation(path, Interval(*map(np.concatenate, zip(*intervals, strict=True))), np.hstack(counts))
+        whole = Interval(*np.empty((2, len(rows), call.spec.D), FLOAT32))
+
+        def on_block(block: slice) -> Array:
+            (whole.centre[block], whole.radius[block]), counts = trial(every_row[block])(path)
+            return counts
+
+        return _explanation(path, whole, np.hstack(list(map_blocks(on_block, blocks(len(rows), call.spec.D)))))
 
     every_row = np.arange(len(rows))
     sample = every_row[:: len(rows) // SAMPLE_ROWS | 1]
