@@ -1,5 +1,6 @@
 """Kernels under development crash, hang, print, keep state and write where they must not."""
 
+import io
 import json
 import os
 import pty
@@ -9,9 +10,12 @@ import subprocess
 import time
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import pytest
 from support.helpers import command, kernel_file, one_line
 
+from compressor_ref.runner.pipe import receive, send
 from compressor_ref.testing import assert_conforms
 
 THREE = ("--case", "idle_middle,far_and_near,two_groups")  # in the order in which they run
@@ -155,3 +159,15 @@ def test_fuzz_survives_a_crash_and_shrinks_it(cli):
     ]
     text = cli("fuzz", target, "--seed", 0, *fixed, status=1).stdout
     assert "exit status 0" in text and "--set cache_mode=2" in text
+
+
+def test_arrays_cross_the_pipe_whole_or_not_at_all():
+    strided = np.arange(24, dtype=np.float32).reshape(2, 3, 4).astype(ml_dtypes.bfloat16).T[::2]
+    message = {"strided": strided, "empty": np.zeros((0, 3)), "scalar": np.array(7), "word": "fp8_584"}
+    send(message, pipe := io.BytesIO())
+    received = receive(io.BytesIO(pipe.getvalue()))
+    assert received.pop("word") == "fp8_584" and len(received) == 3
+    for name, values in received.items():
+        np.testing.assert_array_equal(values, message[name], strict=True)
+    with pytest.raises(EOFError):
+        receive(io.BytesIO(pipe.getvalue()[:-1]))

@@ -14,8 +14,8 @@ from ..backend.calling import Backend, Results, engine_inputs_of
 from ..backend.loading import load_backend
 from ..base.errors import InputError
 from ..goldens.golden import copies
+from .pipe import open_pipe, receive, send
 from .reply import Trouble, attempt
-from .worker import send
 
 TIME_TO_LEAVE = 2.0  # seconds for a healthy worker's own exit handlers
 
@@ -60,19 +60,15 @@ class Worker:
     def _start(self) -> None:
         # It gets this process's path, and not the current folder, where a user's file could shadow a module.
         code = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.worker import main; main()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code, self._target, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # so that whatever it starts can be ended with it
-        )
+        (stdin, self._requests), (self._replies, stdout) = open_pipe(), open_pipe()
+        with stdin, stdout:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", code, self._target, *sys.path],
+                stdin=stdin,
+                stdout=stdout,
+                start_new_session=True,  # so that whatever it starts can be ended with it
+            )
         self.starts += 1
-        if sys.platform == "linux":
-            import fcntl
-
-            for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-                with suppress(OSError):  # tensors cross a pipe of the usual 64 KiB several times as slowly
-                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
 
     def ready(self) -> list[str]:
         """Waits until the backend is loaded, and gives the engine inputs that it names."""
@@ -96,7 +92,7 @@ class Worker:
 
     def _exchange(self, request: Any) -> Any:
         process, late = self._process, Event()
-        assert process and process.stdin and process.stdout
+        assert process is not None
 
         def give_up() -> None:
             late.set()
@@ -107,8 +103,8 @@ class Worker:
         timer.start()
         try:
             if request is not None:
-                send(request, process.stdin)
-            return pickle.load(process.stdout)
+                send(request, self._requests)
+            return receive(self._replies)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             text = (
@@ -123,14 +119,16 @@ class Worker:
         if process is None:
             return
         try:
-            if gently and process.stdin:
+            if gently:
                 with suppress(OSError, subprocess.TimeoutExpired):
-                    process.stdin.close()
+                    self._requests.close()
                     process.wait(TIME_TO_LEAVE)
         finally:
             _kill(process)
-            with suppress(OSError), process:  # which closes the pipes, and waits
-                pass
+            process.wait()
+            self._replies.close()
+            with suppress(OSError):  # a request may be half sent
+                self._requests.close()
 
 
 Host = InProcess | Worker

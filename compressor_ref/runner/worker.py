@@ -2,17 +2,10 @@
 
 import faulthandler
 import os
-import pickle
 import signal
 import sys
 import time
 from threading import Thread
-from typing import IO, Any
-
-
-def send(message: Any, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe, protocol=5)  # which writes an array straight from its memory
-    pipe.flush()
 
 
 def _end_with(parent: int) -> None:
@@ -32,6 +25,7 @@ def main() -> None:
     from ..backend.calling import engine_inputs_of
     from ..backend.loading import load_backend
     from ..base.errors import InputError
+    from .pipe import receive, send
     from .reply import attempt
 
     try:
@@ -41,4 +35,4 @@ def main() -> None:
         return
     send(engine_inputs_of(backend), replies)
     while requests.peek(1):
-        send(attempt(backend, pickle.load(requests), caches_are_its_own=True), replies)
+        send(attempt(backend, receive(requests), caches_are_its_own=True), replies)
