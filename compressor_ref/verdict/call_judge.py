@@ -52,7 +52,7 @@ class CallJudge:
             got = self.table(name)
         except MismatchError as error:
             return Finding(self.index, name, "fail", (str(error),), misshapen=isinstance(error, ShapeError))
-        if name in CACHES.values():
+        if name in CACHES.values() and self.call is not self.submission.golden.calls[-1]:  # else it only takes memory
             self.carried.caches[name] = got
         return self.judge_table(name, got)
 
