@@ -308,7 +308,7 @@ def test_the_triton_example(cli, torch, monkeypatch):
     chosen += ",strided_cache,nan_unused_th,normal_fp16,no_tokens"
     settings = ("--model", "c4a", "--set", "entry=projected", "--set", "exit=quantized", "--case", chosen)
     text = cli("run", f"{EXAMPLES}/triton_kernel.py:backend", *settings).stdout
-    assert text.endswith("8 passed, 0 failed, 0 skipped\n") and "it rounds to bfloat16 after RoPE" in text
+    assert text.endswith("9 passed, 0 failed, 0 skipped\n") and "it rounds to bfloat16 after RoPE" in text
     source = (EXAMPLES / "triton_kernel.py").read_text()
     assert len(source[source.index("@compressor_ref") :].splitlines()) <= 25
 
