@@ -286,7 +286,8 @@ def test_fuzz_finds_and_shrinks_a_bug_that_the_catalogue_misses(cli):
     # A tile of 5 rows is handled by a branch that nothing else takes.
     target = kernel("if i['cmp_ratio'] == 5 and i['start_pos'] is not None: out['cmp_kv'][..., -1] = 0")
     assert not [name for name in cases() if CATALOGUE[name].case.cmp_ratio == 5]
-    text = cli("fuzz", target, "--seed", "1", status=1).stdout
+    # What a seed draws changes with Hypothesis, so the search is long enough for any. It ends at the first failure.
+    text = cli("fuzz", target, "--seed", "1", "--examples", "2000", status=1).stdout
     gen, run = (shlex.split(line)[1:] for line in text.splitlines()[-2:])
     golden = cr.load(cli(*gen).stdout.split()[1])
     assert golden.case.cmp_ratio == 5 and len(golden.case.lengths) == 1 and golden.case.lengths[0] <= 5
@@ -296,7 +297,7 @@ def test_fuzz_finds_and_shrinks_a_bug_that_the_catalogue_misses(cli):
 
 def test_fuzz_passes_a_right_backend_but_not_one_that_skips_everything(cli):
     assert (
-        "batches passed, 0 skipped"
+        "20 batches passed, 0 skipped"
         in cli("fuzz", RIGHT, "--examples", "20", "--set", "entry=projected", "--seed", "0").stdout
     )
     assert "nothing was checked" in one_line(

@@ -168,9 +168,13 @@ def test_with_grad_disabled_the_saved_tensors_are_not_results(cli, grad):
 def test_an_object_with_only_dlpack_is_an_array():
     class Foreign:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self._array = array
 
-        __dlpack__ = None
+        def __dlpack__(self, **options):
+            return self._array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self._array.__dlpack_device__()
 
     golden = cr.generate("normal_fp16")
     results = {name: Foreign(np.ascontiguousarray(values)) for name, values in right_results(golden).items()}

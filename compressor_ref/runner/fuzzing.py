@@ -21,12 +21,15 @@ def fuzz(session: Session, selection: Selection, examples: int, seed: int) -> tu
 
     def fails(case: Case) -> bool:
         if case not in runs:
-            stage = "shrinking" if any(run.failed for run in runs.values()) else "drawing"
-            with session.progress(f"{stage}: batch {len(runs) + 1}", 0, 1):
+            shrinking = any(run.failed for run in runs.values())
+            if len(runs) >= examples and not shrinking:
+                return False
+            with session.progress(f"{'shrinking' if shrinking else 'drawing'}: batch {len(runs) + 1}", 0, 1):
                 runs[case] = session.one(Entry("fuzz", (), "", (), case), diagnosed=False)
         return runs[case].failed
 
-    settings = hypothesis.settings(max_examples=examples, database=None, deadline=None)
+    # About a third of the draws repeat an earlier batch.
+    settings = hypothesis.settings(max_examples=2 * examples, database=None, deadline=None)
     strategy = edge_cases(selection.target or ANY_DEVICE, selection.model, **selection.changes)
     with TemporaryDirectory() as folder:
         set_hypothesis_home_dir(folder)  # not a .hypothesis in the user's folder
