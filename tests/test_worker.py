@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -171,3 +172,11 @@ def test_arrays_cross_the_pipe_whole_or_not_at_all():
         np.testing.assert_array_equal(values, message[name], strict=True)
     with pytest.raises(EOFError):
         receive(io.BytesIO(pipe.getvalue()[:-1]))
+
+
+def test_the_pipe_keeps_no_array_alive():
+    sent = np.zeros(3)
+    send(sent, pipe := io.BytesIO())
+    references = [weakref.ref(sent), weakref.ref(receive(io.BytesIO(pipe.getvalue())))]
+    del sent
+    assert [reference() is None for reference in references] == [True, True]

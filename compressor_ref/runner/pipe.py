@@ -25,33 +25,46 @@ def open_pipe() -> tuple[BinaryIO, BinaryIO]:
     return os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
 
 
+class _Pickler(pickle.Pickler):
+    """Puts an array's shape and dtype in its place."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.arrays: list[Array] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+            return None
+        self.arrays.append(value)
+        return value.shape, value.dtype
+
+
+class _Unpickler(pickle.Unpickler):
+    """Leaves the arrays to be filled."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.arrays: list[Array] = []
+
+    def persistent_load(self, shape_and_dtype: Any) -> Array:
+        self.arrays.append(np.empty(*shape_and_dtype))
+        return self.arrays[-1]
+
+
 def send(message: Any, pipe: Any) -> None:
-    arrays: list[Array] = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-                return None
-            arrays.append(value)
-            return value.shape, value.dtype
-
-    Pickler(outline := io.BytesIO()).dump(message)
+    outline = io.BytesIO()
+    pickler = _Pickler(outline)
+    pickler.dump(message)
     pickle.dump(outline.getvalue(), pipe)
-    for array in arrays:
+    for array in pickler.arrays:
         pipe.write(_bytes(array))
     pipe.flush()
 
 
 def receive(pipe: Any) -> Any:
-    arrays: list[Array] = []
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, shape_and_dtype: Any) -> Array:
-            arrays.append(np.empty(*shape_and_dtype))
-            return arrays[-1]
-
-    message = Unpickler(io.BytesIO(pickle.load(pipe))).load()
-    for array in arrays:
+    unpickler = _Unpickler(io.BytesIO(pickle.load(pipe)))
+    message = unpickler.load()
+    for array in unpickler.arrays:
         if pipe.readinto(_bytes(array)) < array.nbytes:
             raise EOFError
     return message
