@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.helpers import ROOT, failed, planted, right_results, widened
+from support.kernels import HIFLOAT8
 
 import compressor_ref as cr
 from compressor_ref.bounds import dots
@@ -15,7 +16,6 @@ from compressor_ref.bounds.tail import Interval, Path, Tail, paths
 from compressor_ref.bounds.weights import WeightNorms
 from compressor_ref.goldens.expect import Reference
 from compressor_ref.goldens.golden import ReferenceCaches
-from compressor_ref.spec.hifloat8 import VALUES
 
 U, TAU, BF16 = 2.0**-24, 2.0**-126, np.dtype(ml_dtypes.bfloat16)
 SMALL = {"lengths": [16], "hidden": 256, "head_dim": 16, "coff": 1, "block_size": 16}
@@ -24,6 +24,11 @@ SMALL = {"lengths": [16], "hidden": 256, "head_dim": 16, "coff": 1, "block_size"
 def exact_results(golden):
     results = {name: values.copy() for name, values in golden.expected[0].values.items()}
     return results | {"state_cache_out": ReferenceCaches(golden).before(1, "state_cache_out")}
+
+
+def expected_with(golden, allow):
+    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    return expected
 
 
 def same_size(got, stated, rtol=1e-3):
@@ -38,11 +43,17 @@ def in_float64(golden, *names):
     return (golden.inputs[name].astype(float) for name in names)
 
 
+def ape_by_token(golden):
+    """[T, 2C], for one sequence from position 0."""
+    (ape,) = in_float64(golden, "ape")
+    return np.hstack([0 * ape, ape])[np.arange(len(golden.inputs["x"])) % len(ape)]
+
+
 def stated_row_errors(golden):
     """[T, 2C], for generated data whose sums are not exact."""
-    x, wkv, wgate, ape = in_float64(golden, "x", "wkv", "wgate", "ape")
+    x, wkv, wgate = in_float64(golden, "x", "wkv", "wgate")
     hidden, norms = x.shape[1], np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(np.vstack([wkv, wgate]), axis=1))
-    ape = np.hstack([0 * ape, ape])[np.arange(len(x)) % len(ape)]
+    ape = ape_by_token(golden)
     return U * (np.sqrt(hidden) * norms + hidden * 4 * norms / np.sqrt(hidden)) + U * (hidden + 2) * np.abs(ape)
 
 
@@ -192,9 +203,9 @@ def test_running_sums_and_the_spectral_norm():
 
 
 def test_one_more_rounding():
-    values = np.float32([1 + 2.0**-10, 1 + 2.0**-8, -3.4e38, -np.inf])
-    errors = after_rounding(values, np.float32([2.0**-12, 2.0**-12, 0, 0]), BF16)
-    np.testing.assert_array_equal(errors, [2.0**-10 + 2.0**-11, 2.0**-8 + 2.0**-12, np.nan, 0])
+    values = np.float32([1 + 2.0**-10, 1 + 2.0**-8, 3.4e38, -3.4e38, -np.inf])
+    errors = after_rounding(values, np.float32([2.0**-12, 2.0**-12, 0, 0, 0]), BF16)
+    np.testing.assert_array_equal(errors, [2.0**-10 + 2.0**-11, 2.0**-8 + 2.0**-12, np.nan, np.nan, 0])
     among_subnormals = after_rounding(np.float32([2.0**-23 + 2.0**-25]), np.float32([2.0**-30]), np.dtype("float16"))
     assert among_subnormals.tolist() == [2.0**-25 + 2.0**-30]
 
@@ -230,14 +241,14 @@ def test_a_masked_row_has_no_error():
 def test_a_pooled_zero_may_be_off_by_what_is_flushed(dtype, allow, stated):
     zeros = np.zeros((1, 4, 1), np.float32)
     golden = cr.golden_for({"kv_proj": zeros, "score_proj": np.float32([[[0], [0], [0], [-999]]])}, dtype)
-    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    expected = expected_with(golden, allow)
     same_size(expected.limits["cmp_kv"].bound / stated, [[1]])
     same_size(expected.limits["softmax_score"].bound[0, 3] / (2.0**-25 if allow == "softmax" else 2 * TAU), 1)
 
 
 @pytest.mark.parametrize("allow", ["", "softmax", "products"])
 def test_the_softmax_and_the_pooled_value(golden, row_errors, allow):
-    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    expected = expected_with(golden, allow)
     stated = stated_pooling(golden, row_errors, 2.0**-8 * (allow == "softmax"), 2.0**-8 * (allow == "products"))
     same_size(expected.limits["softmax_score"].bound[:4], stated["p_error"])
     same_size(expected.limits["cmp_kv"].bound[:4], stated["error"])
@@ -245,10 +256,12 @@ def test_the_softmax_and_the_pooled_value(golden, row_errors, allow):
 
 
 @pytest.mark.parametrize("windows", [4, 400])
-@pytest.mark.parametrize("generated", [True, False])
-def test_d_ape(windows, generated):
-    golden = cr.generate("two_groups", **SMALL | {"lengths": [4 * windows]})
-    stated = stated_row_gradients(golden, stated_pooling(golden, np.zeros((4 * windows, 32))))
+@pytest.mark.parametrize(
+    ("data", "generated"), [("exact", True), ("normal", True), ("large_scores", True), ("exact", False)]
+)
+def test_d_ape(windows, data, generated):
+    golden = cr.generate("two_groups", **SMALL | {"lengths": [4 * windows]}, data=data)
+    stated = stated_row_gradients(golden, stated_pooling(golden, stated_row_errors(golden) * (data == "normal")))
     gradients, errors = (each[:, 16:].reshape(windows, 4, 16) for each in stated)
     size = np.abs(gradients).sum(axis=0)
     if generated:
@@ -329,9 +342,9 @@ def test_given_projections_leave_one_addition():
 
 @pytest.mark.parametrize("allow", ["projections", "cache"])
 def test_rows_that_may_be_rounded(golden, row_errors, allow):
-    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset([allow]))).expect(golden.calls, saved=True)
+    expected = expected_with(golden, allow)
     rows = golden.expected[0].stored.values.astype(float)
-    ape = np.tile(np.hstack([np.zeros((4, 16)), golden.inputs["ape"]]), (4, 1))
+    ape = ape_by_token(golden)
     if allow == "projections":  # and adding ape is then no longer exact
         stated = stated_rounding(rows - ape, row_errors) + 4 * U * np.abs(rows) * (ape != 0)
     else:
@@ -342,16 +355,16 @@ def test_rows_that_may_be_rounded(golden, row_errors, allow):
 
 def test_history_that_may_be_held_in_io():
     golden = cr.generate("two_groups", **SMALL | {"lengths": [1], "start_pos": [3]})
-    (expected,) = Reference(golden.calls[0], golden.assumptions(frozenset(["cache"]))).expect(golden.calls, saved=True)
+    expected = expected_with(golden, "cache")
     same_size(expected.limits["kv"].bound[0], stated_rounding(expected.values["kv"][0].astype(float), 0))
 
 
 def test_the_descales_of_hifloat8():
     golden = cr.generate("two_groups", **SMALL, entry="hifloat8")
     inputs, stored = golden.inputs, golden.expected[0].stored
-    x, w = VALUES[inputs["x"]].astype(float), VALUES[np.vstack([inputs["wkv"], inputs["wgate"]])].astype(float)
+    x, w = HIFLOAT8[inputs["x"]].astype(float), HIFLOAT8[np.vstack([inputs["wkv"], inputs["wgate"]])].astype(float)
     descale = inputs["x_descale"] * np.hstack([inputs["wkv_descale"], inputs["wgate_descale"]]).astype(float)
-    ape = np.tile(np.hstack([np.zeros((4, 16)), inputs["ape"]]), (4, 1))
+    ape = ape_by_token(golden)
     product = 5 * 16 * np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1)) * descale
     roundings = 6 * np.abs(x @ w.T * descale) + 2 * np.abs(stored.values) + (256 + 2) * np.abs(ape)
     same_size(stored.limit.bound, U * (product + roundings), rtol=1e-4)
