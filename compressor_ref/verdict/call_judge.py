@@ -64,15 +64,11 @@ class CallJudge:
 
     def _cache_before(self, name: str) -> Array | None:
         """The kernel's own last cache counts here even if `--only` leaves it unjudged."""
-        if (
-            self.index
-            and name not in self.before.caches
-            and name in (earlier := self.submission.results[self.index - 1])
-        ):
-            with suppress(MismatchError, InputError):
-                return read_table(
-                    earlier[name], name, self.submission.golden.calls[self.index - 1], None, self.method.allow
-                )
+        if self.index and name not in self.before.caches:
+            call, results = self.submission.golden.calls[self.index - 1], self.submission.results[self.index - 1]
+            if name in results:
+                with suppress(MismatchError, InputError):
+                    return read_table(results[name], name, call, None, self.method.allow)
         before = next(self.earlier_caches(name), None)
         return before.copy() if self.index and before is not None else before  # the reference's goes on changing
 
